@@ -1,0 +1,45 @@
+"""What version 0.1.0 (commit 495a68b) stored still opens, and its results stand to the bit."""
+
+import json
+import pickle
+
+import pytest
+import torch
+from conftest import ENGINES
+from released.runs import exact_sqrt, runs
+from support import ROOT, assert_same
+
+import adamite
+
+DATA = ROOT / "tests/data"
+RESULTS = json.loads((DATA / "results-v1.json").read_text())
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_results(name, monkeypatch):
+    if name.split()[0] not in (*ENGINES, "numpy"):
+        pytest.skip("needs Triton's interpreter")
+    monkeypatch.setattr(torch, "sqrt", exact_sqrt)
+    assert runs()[name]() == RESULTS[name]
+
+
+def test_pickles_of_torch_optimizers_and_reports():
+    """Each has an optimizer, its state dict, its weights a step later, and its report."""
+    for case in pickle.loads((DATA / "torch-v1.pickle").read_bytes()):
+        optimizer, report = case["optimizer"], case["report"]
+        assert_same(optimizer.state_dict(), case["saved"])
+        assert (optimizer.nonfinite, optimizer.skipped_steps) == ("skip", 1)
+        params = optimizer.param_groups[0]["params"]
+        for p in params:
+            p.grad = torch.ones_like(p)
+        optimizer.step()
+        assert_same(params, case["next"])
+        assert (report.scalars(), report.findings[0].name) == (case["scalars"], "extra")
+        assert report.findings[0].name in repr(report)
+
+
+def test_pickles_of_explanations_and_errors():
+    saved = pickle.loads((DATA / "explain-v1.pickle").read_bytes())
+    assert type(saved["error"]) is adamite.NonFiniteGradientError
+    for result, text in saved["results"]:
+        assert str(result) == text
