@@ -7,6 +7,7 @@ import sys
 PARTS = [
     "large",
     "small",
+    "changing",
     "precision",
     "arrays",
     "footprint",

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from scipy.special import log_softmax
 from tabulate import tabulate
 
-from adamite import rule
+from adamite.rules import by_hand
 
 BATCH = 128
 HIDDEN = 32
@@ -45,10 +45,10 @@ def train(settings, correct, x, y, epochs, seed):
     for _ in range(epochs):
         for batch in np.split(random.permutation(len(x)), range(BATCH, len(x), BATCH)):
             t += 1
-            c = rule.coefficients(settings, t if correct else math.inf)
+            c = by_hand.coefficients(settings, t if correct else math.inf)
             _, gradients = loss_and_gradients(params, x[batch], y[batch])
             for i, g in enumerate(gradients):
-                new = rule.update(np, c, params[i], g, *moments[i])
+                new = by_hand.update(np, c, params[i], g, *moments[i])
                 params[i], moments[i] = new.theta, (new.m, new.v)
     return float(loss_and_gradients(params, x, y)[0])
 
@@ -66,7 +66,7 @@ def main(argv=None):
     rows = []
     for beta2, panel in zip(BETA2S, panels, strict=True):
         for correct, label in ((True, "on"), (False, "off")):
-            grid = [rule.Settings(lr=lr, beta2=beta2) for lr in RATES]
+            grid = [by_hand.Settings(lr=lr, beta2=beta2) for lr in RATES]
             seeds = range(args.seeds)
             losses = np.array(
                 [[train(s, correct, x, y, args.epochs, n) for n in seeds] for s in grid]

@@ -14,7 +14,7 @@ from oracle import Oracle
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from adamite.torch import Adam, AdamW, backward
+from adamite.torch import Adam, AdamW, step_in_backward
 
 FORMATS = [
     (torch.float64, {"amsgrad": True}),
@@ -113,7 +113,7 @@ def test_one_gradient_exists_at_a_time_and_plans_are_kept():
     model, optimizer = start()
     alive, counts, plans = [], [], []
 
-    def plan(*arguments, make=backward.Plan):
+    def plan(*arguments, make=step_in_backward.Plan):
         plans.append(make(*arguments))
         return plans[-1]
 
@@ -124,7 +124,7 @@ def test_one_gradient_exists_at_a_time_and_plans_are_kept():
     for param in model.parameters():
         param.register_post_accumulate_grad_hook(note)
     optimizer.step_in_backward()
-    with mock.patch.object(backward, "Plan", plan):
+    with mock.patch.object(step_in_backward, "Plan", plan):
         train(model, optimizer, range(3))
     assert counts == [1] * 15
     assert len(plans) == 5

@@ -350,34 +350,6 @@ def test_no_tensor_is_kept_alive():
     assert [ref() for ref in watched] == [None, None]
 
 
-def test_gradients_that_come_go_and_move_need_no_new_plan():
-    params = parameters([(20,)] * 3)
-    optimizer = Adam(params)
-    train(optimizer, range(1))
-    plan = optimizer._stepper.plan
-    for absent in (0, 1, 2, None):
-        optimizer.param_groups[0]["lr"] *= 0.9
-        for number, p in enumerate(params):
-            p.grad = None if number == absent else torch.randn(20)
-        optimizer.step()
-    assert optimizer._stepper.plan is plan
-
-
-def test_weights_that_only_move_need_no_new_plan():
-    def script(module):
-        params = parameters(SHAPES)
-        optimizer, plans = module.AdamW(params, lr=0.1), set()
-        for step in range(4):
-            train(optimizer, [step])
-            plans.add(optimizer._stepper.plan if module is adamite.torch else None)
-            for p in params:
-                p.data = p.data.clamp(-1, 1)
-        assert len(plans) == 1
-        return params
-
-    assert_script_agrees(script)
-
-
 @both_classes
 def test_instances_pass_for_torchs(name):
     optimizer = getattr(adamite.torch, name)(parameters(SHAPES))

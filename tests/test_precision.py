@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from oracle import Oracle
 from support import FORMATS, assert_same, parameters, reals, train
 
-from adamite import rule
-from adamite.engines.eager import Ops
+from adamite.engines.eager import OPS
 from adamite.formats import halves, noise, packed
+from adamite.rules import adam
 from adamite.torch import Adam, AdamW
 from benchmarks.streams import STREAMS, displacement_error
 
@@ -82,7 +82,7 @@ def test_master_weights_follow_float32_exactly():
                 optimizer.step()
         join = halves.join_bfloat16 if dtype == torch.bfloat16 else halves.join_float16
         residual = optimizers[0].state[narrow]["residual"].int()
-        assert_same(join(Ops, narrow.detach().float(), residual), wide.detach())
+        assert_same(join(OPS, narrow.detach().float(), residual), wide.detach())
         assert (narrow - wide).abs().max() <= torch.finfo(dtype).eps
 
 
@@ -129,7 +129,7 @@ def test_noise_depends_on_the_seed_alone():
 
 def test_noise_is_uniform_and_unrelated_across_steps_and_elements():
     index = torch.arange(64, dtype=torch.int32)
-    draws = [noise.draw(noise.keys(Ops, noise.stream(0, 0), t), index) for t in range(1, 4097)]
+    draws = [noise.draw(noise.keys(OPS, noise.stream(0, 0), t), index) for t in range(1, 4097)]
     u = np.array([noise.high(draw.fresh, 16).numpy() for draw in draws]) / 2**16
     sigma = 1 / math.sqrt(len(u))
     assert np.abs(u.mean(axis=0) - 0.5).max() < 4.5 * sigma / math.sqrt(12)
@@ -140,7 +140,7 @@ def test_noise_is_uniform_and_unrelated_across_steps_and_elements():
 @given(st.floats(-60000, 60000, width=32), st.sampled_from([torch.bfloat16, torch.float16]))
 def test_rounding_is_unbiased_and_picks_a_neighbour(x, dtype):
     rounding = halves.round_bfloat16 if dtype == torch.bfloat16 else halves.round_float16
-    results = rounding(Ops, torch.full((2**16,), x), torch.arange(2**16, dtype=torch.int32))
+    results = rounding(OPS, torch.full((2**16,), x), torch.arange(2**16, dtype=torch.int32))
     assert torch.equal(results.to(dtype).float(), results)
     assert results.unique().numel() <= 2
     # Small float16 values are first rounded to 2⁻¹³ of their gap of 2⁻²⁴.
@@ -160,13 +160,13 @@ def documented(word, bound):
 def test_every_8_bit_word_is_as_documented_and_survives_a_round_trip():
     words = torch.arange(-(2**15), 2**15, dtype=torch.int32)
     words = words[words >> 9 & 63 != 63]
-    m, v = packed.decode(Ops, words, packed.ratio_unit(478.0))
+    m, v = packed.decode(OPS, words, packed.ratio_unit(478.0))
     expected = np.array([documented(word, 478.0) for word in words.tolist()])
     np.testing.assert_array_equal(np.stack([m, v], axis=1), expected)
     for m_noise, root_noise in ((0, 0), (2**16 - 1, 2**20 - 1)):
         root = v.double().sqrt().float()
-        assert torch.equal(packed.encode(Ops, m, root, 1.0, m_noise, root_noise), words)
-    assert all(x.isnan() for x in packed.decode(Ops, torch.tensor(packed.NAN).int(), 1.0))
+        assert torch.equal(packed.encode(OPS, m, root, 1.0, m_noise, root_noise), words)
+    assert all(x.isnan() for x in packed.decode(OPS, torch.tensor(packed.NAN).int(), 1.0))
 
 
 @pytest.mark.parametrize("g", [1e-30, 1e-13, 1e8, 1e15, 1e25])
@@ -177,7 +177,7 @@ def test_past_the_range_a_step_stays_bounded(bits, g):
     for scale in [g] * 10 + [1.0, -g, 0.0] * 5:
         before, p.grad = p.detach().clone(), torch.full_like(p, scale)
         optimizer.step()
-        assert (p - before).abs().max() <= rule.ratio_bound(0.9, 0.999)
+        assert (p - before).abs().max() <= adam.ratio_bound(0.9, 0.999)
 
 
 def test_8_bit_state_follows_betas_that_change():

@@ -14,8 +14,9 @@ from numba import config
 from support import FORMATS, ROOT, assert_same, parameters, run_python, snapshot, train
 
 import adamite
-from adamite.engines.cpu import kernels, spans, threads
+from adamite.engines.cpu import CpuEngine, kernels, loops, threads
 from adamite.formats import choose
+from adamite.rules.adam import ADAM
 from adamite.torch import AdamW
 
 SHAPES = [(100_003,), (7,), (300, 257)]
@@ -48,7 +49,7 @@ def test_torchs_thread_count_changes_nothing(name):
 def test_numpys_thread_count_changes_nothing(monkeypatch):
     results = []
     for count in (1, 2, 5):
-        monkeypatch.setattr(threads, "OWN_POOL", threads.OWN_POOL._replace(size=lambda n=count: n))
+        monkeypatch.setattr(CpuEngine, "pool", threads.OWN_POOL._replace(size=lambda n=count: n))
         results.append(stepped_array())
     assert_same(results[1:], results[:1] * 2)
 
@@ -173,9 +174,9 @@ def uncached(monkeypatch, tmp_path):
 @pytest.mark.usefixtures("uncached")
 @pytest.mark.parametrize(("weights", "bits"), [("float32", None), ("bfloat16", 8)])
 def test_the_kernel_is_vectorised(weights, bits):
-    assembly = kernels.kernel(
-        spans.Variant(choose(weights, weights, bits, False))
-    )._library.get_asm_str()
+    options = {"state_bits": bits, "amsgrad": False, "master_weights": False}
+    program = choose(ADAM, weights, weights, options).program(l2=False)
+    assembly = kernels.kernel(program)._library.get_asm_str()
     assert re.search(r"sqrtps", assembly)
     assert re.search(r"divps", assembly)
 
@@ -190,5 +191,5 @@ def test_the_other_vector_width_gives_the_same_bits(name, request, monkeypatch):
 
     expected = run()
     request.getfixturevalue("uncached")
-    monkeypatch.setattr(spans, "_WIDTH", 48 - spans._WIDTH)
+    monkeypatch.setattr(loops, "_WIDTH", 48 - loops._WIDTH)
     assert_same(run(), expected)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import adamite.torch
-from adamite import torch_private as private
+from adamite.torch.compat.check_proof import READER
 
 SHAPES = [(), (0,), (1,), (17,), (4, 4), (6, 6), (2, 1, 33), (3, 2, 2, 5)]
 
@@ -136,12 +136,12 @@ class World:
 
 
 @pytest.mark.parametrize(
-    ("engine", "watch"), [("numba", "compiled"), ("numba", "python"), ("torch", "python")]
+    ("engine", "check"), [("numba", "compiled"), ("numba", "python"), ("torch", "python")]
 )
-def test_anything_done_between_steps_takes_effect_as_in_torch(engine, watch, monkeypatch):
-    if watch == "python":
-        monkeypatch.setattr(private, "fields", lambda: None)
-    for seed in range(60 if watch == "compiled" else 10):
+def test_anything_done_between_steps_takes_effect_as_in_torch(engine, check, monkeypatch):
+    if check == "python":
+        monkeypatch.setattr(READER, "get", lambda: None)
+    for seed in range(60 if check == "compiled" else 10):
         ours = World(lambda *a, **k: adamite.torch.Adam(*a, **k, engine=engine), seed)
         theirs = World(lambda *a, **k: torch.optim.Adam(*a, **k, foreach=False), seed)
         for _ in range(40):

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from adamite import __version__, rule
+from adamite import __version__
+from adamite.rules import by_hand
 
 _PROBLEM = 'a formula, such as "x^2 + 3y^2", or one of quadratic, badly-scaled, rosenbrock, noisy'
 _FORMULAS = """Formulas may use + - * / ^ **, x², 2x, |x|, e, pi, and abs, sqrt, exp, log, ln, log2,
@@ -48,7 +49,7 @@ def _run(
     from adamite.explain.render import wants_colour
 
     if command != "bias":
-        default = rule.Settings()
+        default = by_hand.Settings()
         options["betas"] = options.pop("beta1", default.beta1), options.pop("beta2", default.beta2)
     result = getattr(explain, command)(**options)
     if plot:

@@ -1,69 +1,144 @@
-"""The options that every front end shares: their checks, and what they mean to the rule."""
+"""The kinds of option, and the options that every rule and every front end share."""
 
-import logging
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import is_
 from typing import Any, Literal, TypeAlias, get_args
 
-from adamite.rule import Settings
+import numpy as np
 
 EpsMode: TypeAlias = Literal["paper", "keras"]
 Nonfinite: TypeAlias = Literal["propagate", "skip", "raise"]
-
-# torch.nn.utils.clip_grad_norm_ adds this to the norm, so clipped runs agree with it.
-CLIP_EPS = 1e-6
+Options: TypeAlias = Mapping[str, Any]
+"""Values by the options' names, as in one of torch's parameter groups."""
 
 
 class NonFiniteGradientError(FloatingPointError, ValueError):
     """A gradient holds a NaN or an infinity, and `nonfinite="raise"`. Nothing was changed."""
 
 
-def settings(
-    lr: Any,
-    betas: Sequence[Any],
-    eps: Any,
-    weight_decay: Any = 0.0,
-    decoupled: bool = False,
-    maximize: bool = False,
-    eps_mode: str = "paper",
-) -> Settings:
-    """Check the hyperparameters, and put them in the rule's terms."""
-    check_amount("learning rate", lr)
-    check_amount("epsilon value", eps)
-    check_amount("weight_decay value", weight_decay)
-    if len(betas) != 2:
-        raise ValueError(f"Invalid betas: {betas}. Give two numbers, such as (0.9, 0.999).")
-    for index, beta in enumerate(betas):
-        if not 0 <= beta < 1:
+class Option:
+    """A default, the values that are allowed, and the numbers that a rule gets for a value."""
+
+    def __init__(self, default: Any) -> None:
+        self.default = default
+
+    def check(self, name: str, value: Any) -> None:
+        """Raise ValueError for a value that is not allowed."""
+        raise NotImplementedError
+
+    def numbers(self, name: str, value: Any) -> dict[str, Any]:
+        return {name: value}
+
+
+class Amount(Option):
+    """A finite number of at least 0. Messages call it `label`, or else by its name."""
+
+    def __init__(self, default: float, label: str | None = None) -> None:
+        super().__init__(default)
+        self._label = label
+
+    def check(self, name: str, value: Any) -> None:
+        check_amount(self._label or name, value)
+
+
+class Betas(Option):
+    """Rates of forgetting, each at least 0 and below 1. A rule gets `beta1`, `beta2` and so on."""
+
+    def __init__(self, *defaults: float) -> None:
+        super().__init__(defaults)
+
+    def check(self, name: str, value: Any) -> None:
+        if len(value) != len(self.default):
             raise ValueError(
-                f"Invalid beta parameter at index {index}: {beta}. "
-                "It must be at least 0 and below 1."
+                f"Invalid {name}: {value}. Give {len(self.default)} numbers, such as "
+                f"{self.default}."
             )
-    check_choice("eps_mode", eps_mode, get_args(EpsMode))
-    return unchecked_settings(lr, betas, eps, weight_decay, decoupled, maximize, eps_mode)
+        for index, beta in enumerate(value):
+            if not 0 <= beta < 1:
+                raise ValueError(
+                    f"Invalid beta parameter at index {index}: {beta}. "
+                    "It must be at least 0 and below 1."
+                )
+
+    def numbers(self, name: str, value: Any) -> dict[str, Any]:
+        return {f"{name.removesuffix('s')}{n}": beta for n, beta in enumerate(value, 1)}
 
 
-def unchecked_settings(
-    lr: Any,
-    betas: Sequence[Any],
-    eps: Any,
-    weight_decay: Any,
-    decoupled: bool,
-    maximize: bool,
-    eps_mode: str,
-) -> Settings:
-    """`settings` without the checks, which would have to wait for values on an accelerator."""
-    return Settings(
-        lr=lr,
-        beta1=betas[0],
-        beta2=betas[1],
-        eps=eps,
-        l2=0.0 if decoupled else weight_decay,
-        decay=weight_decay if decoupled else 0.0,
-        sign=-1.0 if maximize else 1.0,
-        keras=float(eps_mode == "keras"),
-    )
+class Flag(Option):
+    """True or False, which a rule gets as 1 or 0."""
+
+    def __init__(self, default: bool = False) -> None:
+        super().__init__(default)
+
+    def check(self, name: str, value: Any) -> None:
+        """As in torch, anything counts by its truth."""
+
+    def numbers(self, name: str, value: Any) -> dict[str, Any]:
+        return {name: float(bool(value))}
+
+
+class Choice(Option):
+    """One of a few values, by default the first. A rule gets 1 or 0 under each value's name."""
+
+    def __init__(self, *choices: Any) -> None:
+        super().__init__(choices[0])
+        self.choices = choices
+
+    def check(self, name: str, value: Any) -> None:
+        if value not in self.choices:
+            listed = ", ".join(map(repr, self.choices))
+            raise ValueError(f"Invalid {name}: {value!r}. Choose from {listed}.")
+
+    def numbers(self, name: str, value: Any) -> dict[str, Any]:
+        return {str(choice): float(value == choice) for choice in self.choices}
+
+
+class _Seed(Option):
+    def check(self, name: str, value: Any) -> None:
+        if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**64:
+            raise ValueError(
+                f"Invalid {name}: {value!r}. It must be a whole number from 0 to 2**64 - 1."
+            )
+
+
+class _NormLimit(Option):
+    def check(self, name: str, value: Any) -> None:
+        if value is not None and not value > 0:
+            raise ValueError(
+                f"Invalid {name}: {value}. It must be above 0, or None for no clipping."
+            )
+
+
+STEP: Mapping[str, Option] = {
+    "lr": Amount(1e-3, "learning rate"),
+    "weight_decay": Amount(0.0, "weight_decay value"),
+    "decoupled_weight_decay": Flag(),
+    "maximize": Flag(),
+}
+"""Every rule has these beside its own."""
+
+STORAGE: Mapping[str, Option] = {
+    "state_bits": Choice(None, 32, 16, 8),
+    "master_weights": Flag(),
+}
+"""These belong to the optimizer, not to a checkpoint: loading converts to them."""
+
+NOISE: Mapping[str, Option] = {"seed": _Seed(0)}
+
+GUARD: Mapping[str, Option] = {
+    "max_grad_norm": _NormLimit(None),
+    "nonfinite": Choice(*get_args(Nonfinite)),
+}
+"""These look at all the gradients before a step, so they belong to the whole optimizer."""
+
+
+def check(declared: Mapping[str, Option], given: Options) -> None:
+    """Check those of the declared options that are given."""
+    for name, option in declared.items():
+        if name in given:
+            option.check(name, given[name])
 
 
 def check_amount(what: str, value: Any) -> None:
@@ -71,41 +146,33 @@ def check_amount(what: str, value: Any) -> None:
         raise ValueError(f"Invalid {what}: {value}. It must be finite and at least 0.")
 
 
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"Invalid {name}: {value!r}. Choose from {', '.join(map(repr, choices))}.")
+def with_defaults(declared: Mapping[str, Option], given: Options, owner: str) -> dict[str, Any]:
+    """A value for every option. Raises TypeError for an unknown one, as a function would."""
+    if unknown := given.keys() - declared.keys():
+        raise TypeError(f"{owner} has no option {min(unknown)!r}. It has {', '.join(declared)}.")
+    return {name: given.get(name, option.default) for name, option in declared.items()}
 
 
-def check_seed(seed: object) -> None:
-    if not isinstance(seed, numbers.Integral) or not 0 <= int(seed) < 2**64:
-        raise ValueError(f"Invalid seed: {seed!r}. It must be a whole number from 0 to 2**64 - 1.")
+def is_constant(value: Any) -> bool:
+    """False for what can be changed in place, such as a tensor or a list."""
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return value is None or isinstance(value, int | float | str | np.generic | numbers.Number)
 
 
-def check_guards(max_grad_norm: float | None, nonfinite: str) -> None:
-    """Check the two options that look at all the gradients before a step."""
-    if max_grad_norm is not None and not max_grad_norm > 0:
-        raise ValueError(
-            f"Invalid max_grad_norm: {max_grad_norm}. It must be above 0, or None for no clipping."
+class Snapshot:
+    """Tells cheaply whether some options still have the values that they had."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self._values = values
+        self._lists = [(value, value.copy()) for value in values if isinstance(value, list)]
+        self._comparable = all(is_constant(tuple(x) if isinstance(x, list) else x) for x in values)
+
+    def matches(self, values: Sequence[Any]) -> bool:
+        """Never true of a tensor, whose value may have changed with no sign."""
+        return (
+            self._comparable
+            and len(values) == len(self._values)
+            and all(map(is_, values, self._values))
+            and (not self._lists or all(now == then for now, then in self._lists))
         )
-    check_choice("nonfinite", nonfinite, get_args(Nonfinite))
-
-
-def clip_factor(norm: float, max_grad_norm: float | None) -> float:
-    """What clipping multiplies every gradient by. A NaN norm gives NaN, as in torch."""
-    if max_grad_norm is None or max_grad_norm == math.inf:
-        return 1.0
-    return min(max_grad_norm / (norm + CLIP_EPS), 1.0)
-
-
-def refuse_step(nonfinite: str, names: Sequence[str], elsewhere: str = "") -> None:
-    """Raise, or log a skipped step, given the parameters with NaNs or infinities in gradients."""
-    if names:
-        others = f" and of {len(names) - 1} more" if len(names) > 1 else ""
-        cause = f"The gradient of {names[0]}{others} is not finite: it holds a NaN or an infinity"
-    else:
-        cause = "The gradients are too large to square in float64" + elsewhere
-    if nonfinite == "raise":
-        raise NonFiniteGradientError(
-            f'{cause}. Nothing was changed. Pass nonfinite="skip" to leave such steps out.'
-        )
-    logging.getLogger("adamite").warning("%s. The step was skipped.", cause)

@@ -14,9 +14,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from adamite import torch_private as private
+from adamite import shortcuts
 from adamite.options import NonFiniteGradientError
-from adamite.torch import AdamW, sharding, stepper
+from adamite.torch import AdamW
+from adamite.torch.compat import internals, tensor_fields
+from adamite.torch.distributed import norm, shards
+from adamite.torch.planning import examine
 from distributed.ranks import on_ranks
 from distributed.support import (
     FORMATS,
@@ -48,8 +51,8 @@ def close_norm(opt, grads):
     assert opt.grad_norm.item() == pytest.approx(norm_of(grads), rel=2**-22)
 
 
-def counting_plans():
-    return mock.patch.object(stepper, "Plan", side_effect=stepper.Plan)
+def counting_examinations():
+    return mock.patch.object(examine, "examine", wraps=examine.examine)
 
 
 @on_ranks(3)
@@ -57,7 +60,7 @@ def test_fsdp_in_float32_equals_one_process():
     for engine in ("numba", "torch"):
         model, plain = sharded(model_of()), model_of()
         ours, theirs = (AdamW(m.parameters(), lr=0.01, engine=engine) for m in (model, plain))
-        with counting_plans() as plans:
+        with counting_examinations() as examinations:
             for step in range(4):
                 backward(model, step)
                 for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
@@ -65,7 +68,7 @@ def test_fsdp_in_float32_equals_one_process():
                 for opt in (ours, theirs):
                     opt.step()
                     opt.zero_grad()
-        assert plans.call_count == 2
+        assert examinations.call_count == 2 * 6  # each parameter once
         # This includes t on the ranks whose shard is empty.
         same(snapshot(model.parameters(), ours), snapshot(plain.parameters(), theirs), engine)
     assert gathered(local(model[4].weight).numel()) == [5, 0, 0]
@@ -229,7 +232,7 @@ def test_partial_gradients_are_reduced_once_whatever_befalls_one_rank():
 
     # On an accelerator the host does not wait to hear of a failure, and the device drops the step.
     before = snapshot(params, ours)
-    with mock.patch.object(sharding, "_is_at_hand", return_value=False):
+    with mock.patch.object(norm, "_is_at_hand", return_value=False):
         if rank == 0:
             ours.param_groups[0]["lr"] = math.nan
             refused(ours.step, "learning rate", ValueError)
@@ -318,16 +321,16 @@ def test_the_private_parts_of_a_dtensor():
     model, plain = sharded(model_of()), torch.ones(1)
     backward(model, 0)
     param = model[0].weight
-    shard, *others = private.local_tensors([param, plain, None])
+    shard, *others = internals.local_tensors([param, plain, None])
     assert (type(shard), shard.data_ptr()) == (torch.Tensor, local(param).data_ptr())
     assert (others[0] is plain, others[1]) == (True, None)
-    first, second, *others = private.descriptions([param, param.grad, plain, None])
+    first, second, *others = internals.specs([param, param.grad, plain, None])
     assert (first.placements, others) == (param.placements, [None, None])
     assert first is second  # or else every step would take the slow way
-    assert private.gradients([param, plain])[0] is param.grad
-    slots = private.dtensor_slots(param)
-    assert [private.word(id(param.grad), slot) for slot in slots] == [
-        id(private.local_tensor(param.grad)),
+    assert internals.gradients([param, plain])[0] is param.grad
+    slots = tensor_fields.wrapper_fields(param)
+    assert [shortcuts.word(id(param.grad), slot) for slot in slots] == [
+        id(internals.local_tensor(param.grad)),
         id(first),
     ]
 
@@ -350,19 +353,19 @@ def test_a_kept_plan_notices_what_changes_inside_a_dtensor():
     def nothing(_):
         pass
 
-    # A change, and whether it costs a look at the gradients in Python, and a new plan.
-    script = [(nothing, 1, 1), (nothing, 0, 0), (replicate_gradient, 1, 0), (drop_gradient, 0, 0)]
-    for step, (change, *costs) in enumerate([*script, (move_shard, 1, 1), (nothing, 0, 0)]):
+    # A change, and whether it costs a look at the gradients in Python, and examinations.
+    script = [(nothing, 1, 6), (nothing, 0, 0), (replicate_gradient, 1, 0), (drop_gradient, 1, 0)]
+    for step, (change, *costs) in enumerate([*script, (move_shard, 1, 0), (nothing, 0, 0)]):
         backward(model, step)
         for param, twin in zip(model.parameters(), plain.parameters(), strict=True):
             twin.grad = whole(param.grad)
         change(plain[0])
-        looking = mock.patch.object(sharding, "local_gradients", wraps=sharding.local_gradients)
-        with looking as looks, counting_plans() as plans:
+        looking = mock.patch.object(shards, "local_gradients", wraps=shards.local_gradients)
+        with looking as looks, counting_examinations() as examinations:
             ours.step()
         theirs.step()
         ours.zero_grad()
-        assert [looks.call_count, plans.call_count] == costs
+        assert [looks.call_count, examinations.call_count] == costs
         same(snapshot(model.parameters(), ours), snapshot(plain.parameters(), theirs))
 
 

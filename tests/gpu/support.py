@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 import torch
 
-from adamite.torch import choice
+from adamite.torch.planning import engine_selection
 
 CUDA = torch.cuda.is_available()
 DEVICE = "cuda" if CUDA else "cpu"
@@ -50,10 +50,10 @@ def assert_same(ours, theirs):
 
 
 def engines_of(optimizer):
-    return [type(batch.engine).__name__ for batch in optimizer._stepper.plan.batches]
+    return [type(engine).__name__ for engine in optimizer._stepper.plan.binding.schedule.engines]
 
 
 def choose_as_on_a_gpu(monkeypatch):
     """Torch's fused step and Triton's interpreter both take CPU tensors."""
     if not CUDA:
-        monkeypatch.setattr(choice, "on_gpu", lambda tensor: True)
+        monkeypatch.setattr(engine_selection, "on_gpu", lambda tensor: True)

@@ -24,7 +24,7 @@ from oracle import Oracle
 from adamite.engines.gpu import launch
 from adamite.torch import Adam, AdamW
 
-FUSED, TRITON, PLAIN = "FusedEngine", "GpuEngine", "EagerEngine"
+FUSED, TRITON, PLAIN = "HandoffEngine", "GpuEngine", "EagerEngine"
 
 
 @pytest.fixture(autouse=True)

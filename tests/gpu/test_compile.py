@@ -13,6 +13,7 @@ from gpu.support import needs_triton
 
 from adamite import formats
 from adamite.engines.gpu.kernels import TILE
+from adamite.rules.adam import ADAM
 
 pytestmark = needs_triton
 
@@ -40,8 +41,8 @@ def builds(request, tmp_path_factory):
     output = subprocess.check_output([*command, json.dumps(cases)], env=env)
     results = []
     for (dtype, options), result in zip(cases, json.loads(output), strict=True):
-        switches = options.get("amsgrad", False), options.get("master_weights", False)
-        form = formats.choose(dtype, dtype, options.get("state_bits"), *switches)
+        defaults = {"state_bits": None, "amsgrad": False, "master_weights": False}
+        form = formats.choose(ADAM, dtype, dtype, defaults | options)
         for kernel in result["compiled"]:
             kernel["ptx"] = Path(kernel["ptx"]).read_text()
             assert f".target sm_{capability}" in kernel["ptx"]
@@ -84,7 +85,7 @@ def test_an_aligned_tile_moves_in_16_byte_accesses_once(builds):
 def test_other_elements_are_stored_one_at_a_time(builds):
     for form, _, kernels, _ in builds:
         (update,) = named(kernels, "update")
-        sizes = {formats.ITEMSIZE[dtype] for dtype in (form.weights, *form.state.values())}
+        sizes = {formats.ITEMSIZE[dtype] for dtype in (form.weights, *form.arrays.values())}
         assert set(accesses(update, "st")) == {16, *sizes}
 
 
@@ -95,7 +96,7 @@ def test_the_arithmetic_is_the_interpreters(builds):
         assert not [x for x in instructions if ".ftz" in x or x.startswith("fma")]
         roots_and_quotients = {x for x in instructions if x.startswith(("sqrt", "div", "rcp"))}
         width = form.compute[-2:]
-        if form.moments.startswith("float"):
+        if form.arrays.get("exp_avg", "").startswith("float"):
             assert roots_and_quotients == {f"sqrt.rn.f{width}", f"div.rn.f{width}"}
         else:
             assert roots_and_quotients == {"sqrt.approx.f32", "div.full.f32"}

@@ -21,7 +21,8 @@ from oracle import Oracle
 from adamite.engines.gpu import streams
 from adamite.engines.gpu.kernels import TILE, WARP
 from adamite.options import NonFiniteGradientError
-from adamite.torch import Adam, sharding
+from adamite.torch import Adam
+from adamite.torch.distributed import norm as ranks
 
 pytestmark = needs_triton
 
@@ -191,8 +192,8 @@ def test_a_resting_parameter_keeps_its_count():
 @pytest.mark.parametrize("decides", ["device", "host"])
 def test_clips_across_formats_as_torch_does(decides, monkeypatch):
     if decides == "host":  # as it does when the norm comes from several ranks
-        total = sharding.global_sum
-        monkeypatch.setattr(sharding, "global_sum", lambda *parts: (float(total(*parts)[0]), None))
+        total = ranks.global_sum
+        monkeypatch.setattr(ranks, "global_sum", lambda *parts: (float(total(*parts)[0]), None))
     dtypes = torch.float32, torch.float64
     ours, theirs = ([random(TILE + 3, 0, dtype) for dtype in dtypes] for _ in range(2))
     for params in (ours, theirs):

@@ -84,7 +84,7 @@ def test_replays_and_ordinary_steps_do_not_disturb_each_other():
             for param, gradient in zip(ours, static, strict=True):
                 param.grad = gradient
         if step == 5:
-            optimizer._stepper.plan = None
+            optimizer._stepper.plan.binding = None
             gc.collect()
         for params, stepper in ((ours, optimizer), (theirs, reference)):
             stepper.param_groups[0]["lr"] = 0.3 if step == 3 else 0.1

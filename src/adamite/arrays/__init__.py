@@ -1,5 +1,6 @@
-"""Adam for NumPy arrays."""
+"""Optimizers for NumPy arrays."""
 
-from adamite.arrays.optimizer import Adam, AdamW, Rate
+from adamite.arrays.optimizer import Adam, AdamW
+from adamite.arrays.rule_optimizer import Rate, RuleOptimizer
 
-__all__ = ["Adam", "AdamW", "Rate"]
+__all__ = ["Adam", "AdamW", "Rate", "RuleOptimizer"]

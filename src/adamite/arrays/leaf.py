@@ -1,14 +1,16 @@
 """One array of a tree: what is known of it, and what it and its gradient must be."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from adamite import formats
-from adamite.arrays.state import as_real
-from adamite.engines import cpu, memory
-from adamite.formats import Format, noise
+from adamite.arrays.addresses import view_of
+from adamite.engines import Request, memory
+from adamite.engines.cpu import CpuEngine
+from adamite.formats import Format
+from adamite.options import Options
+from adamite.rules import Rule
 
 _DTYPES = [np.dtype(code) for code in ("f8", "f4", "f2", "c16", "c8")]
 
@@ -19,27 +21,29 @@ class Leaf(NamedTuple):
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    form: Format
     order: tuple[int, ...]
-    stream: int
+    """The axes from outermost to innermost, as they first were, so elements keep their noise."""
 
 
-def view_of(array: np.ndarray) -> memory.View:
-    real = as_real(array)
-    return memory.View(real.ctypes.data, real.shape, real.strides, real.itemsize)
+def describe(path: str, array: Any) -> Leaf:
+    _check_updatable(path, array)
+    return Leaf(path, array.shape, array.dtype, memory.memory_order(view_of(array).strides))
 
 
-def describe(number: int, path: str, array: np.ndarray, given: Mapping[str, Any]) -> Leaf:
-    real = as_real(array)
-    name = real.dtype.name
-    form = formats.choose(name, name, given["state_bits"], given["amsgrad"])
-    if not cpu.serves(form):
-        raise TypeError(f"params{path} is float16, which this CPU can't convert. Use float32.")
-    order = memory.memory_order(real.strides)
-    return Leaf(path, array.shape, array.dtype, form, order, noise.stream(given["seed"], number))
+def format_of(rule: Rule, leaf: Leaf, given: Options) -> Format:
+    name = np.finfo(leaf.dtype).dtype.name
+    form = formats.choose(rule, name, name, given)
+    if obstacle := CpuEngine.obstacle(Request(form)):
+        raise TypeError(f"Can't step params{leaf.path}: there is no {obstacle}. Use float32.")
+    return form
 
 
-def check_parameter(path: str, array: Any) -> None:
+def check_parameter(leaf: Leaf, array: Any) -> None:
+    _check_updatable(leaf.path, array)
+    _check_match(f"params{leaf.path}", array, leaf)
+
+
+def _check_updatable(path: str, array: Any) -> None:
     if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
         raise TypeError(
             f"params{path} is of type {type(array).__name__}. Only plain NumPy arrays can be "
@@ -56,7 +60,7 @@ def check_parameter(path: str, array: Any) -> None:
         raise ValueError(f"params{path} is read-only, and Adam updates in place. Pass a copy.")
 
 
-def check_match(name: str, array: np.ndarray, leaf: Leaf) -> None:
+def _check_match(name: str, array: np.ndarray, leaf: Leaf) -> None:
     if array.shape != leaf.shape:
         raise ValueError(
             f"{name} has shape {array.shape}, where {leaf.shape} is needed. Nothing was changed."
@@ -73,5 +77,5 @@ def as_gradient(leaf: Leaf, grad: Any) -> np.ndarray:
         raise TypeError(f"grads{leaf.path} is masked. Say what the gaps hold with filled().")
     # A Python number has no width of its own, so it takes the parameter's.
     array = np.asarray(grad, leaf.dtype if type(grad) in (int, float) else None)
-    check_match(f"grads{leaf.path}", array, leaf)
+    _check_match(f"grads{leaf.path}", array, leaf)
     return array

@@ -1,75 +1,118 @@
-"""Turns NumPy arrays into tables for the CPU engine, and keeps the tables true."""
+"""Turns NumPy arrays into a schedule for the CPU engine, and checks it before each step."""
 
-import ctypes
-from collections import defaultdict
+from bisect import bisect_right
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from adamite.arrays.leaf import Leaf, view_of
+from adamite.arrays.addresses import address_reader, view_of
+from adamite.arrays.leaf import Leaf, as_gradient, check_parameter
 from adamite.arrays.state import State
-from adamite.engines import memory
-from adamite.engines.cpu import CpuEngine, threads
-from adamite.engines.table import Entry, Table
+from adamite.engines import BatchKey, Layout, Row, Schedule
+from adamite.engines.cpu import CpuEngine
+from adamite.formats import Format
 
-# In NumPy's C ABI the data pointer comes right after the object's header. Reading it there takes
-# a fifth of the time of `array.ctypes.data`, which would be most of a small step.
-_DATA_FIELD = object.__basicsize__
-_word_at = ctypes.c_ssize_t.from_address
+
+class Storage(NamedTuple):
+    """How one leaf is stored under the present options."""
+
+    format: Format
+    stream: int
+    state: State
+
+
+class _Entry(NamedTuple):
+    """One leaf in a plan. It serves any weights and gradient that look as these did."""
+
+    storage: Storage
+    looks: tuple[Any, ...]
+    row: Row[Layout]
+    state_addresses: list[int]
+
+
+def _looks(p: Any, g: Any) -> tuple[Any, ...] | None:
+    if type(g) is not np.ndarray or not isinstance(p, np.ndarray):
+        return None
+    return type(p), p.shape, p.strides, p.dtype, p.flags.writeable, g.shape, g.strides, g.dtype
+
+
+def _entry(leaf: Leaf, storage: Storage, param: np.ndarray, grad: np.ndarray) -> _Entry:
+    arrays = {"gradient": grad, "weights": param, **storage.state}
+    views = {name: view_of(array) for name, array in arrays.items()}
+    form = storage.format
+    layout = Layout(BatchKey(CpuEngine, form), views, leaf.order)
+    addresses = [views[name].address for name in (*form.arrays, *form.scalars)]
+    return _Entry(storage, _looks(param, grad) or (), Row(layout, 0, storage.stream), addresses)
 
 
 class Plan:
-    """The engines for one arrangement of parameters and gradients in memory."""
+    """It is made bound to its gradients, and never changed but to bind others.
+
+    It takes over the entries of `last` that are still right. Raises for an array that can't be
+    stepped.
+    """
 
     def __init__(
         self,
         leaves: Sequence[Leaf],
-        params: Sequence[np.ndarray],
-        grads: Sequence[np.ndarray],
-        states: Sequence[State],
+        storages: Sequence[Storage],
+        params: Sequence[Any],
+        grads: list[Any],
+        last: "Plan | None",
     ) -> None:
-        entries = []
-        for leaf, param, grad, state in zip(leaves, params, grads, states, strict=True):
-            arrays = {"gradient": grad, "weights": param, **state}
-            views = {name: view_of(array) for name, array in arrays.items()}
-            entries.append(Entry(views, leaf.order, 0, leaf.stream))
-        written = [entry.written() for entry in entries]
-        self.footprint = memory.Footprint(view for views in written for view in views)
+        """`grads` is changed to hold the arrays that the step will read."""
+        self.storages, self.states = storages, [storage.state for storage in storages]
+        self._address = address = address_reader()
+        self._entries: list[_Entry] = []
+        for n, (leaf, storage, param) in enumerate(zip(leaves, storages, params, strict=True)):
+            entry = last and last._entries[n]
+            if not entry or entry.storage is not storage or entry.looks != _looks(param, grads[n]):
+                check_parameter(leaf, param)
+                grads[n] = as_gradient(leaf, grads[n])
+                entry = _entry(leaf, storage, param, grads[n])
+            self._entries.append(entry)
 
-        batches = defaultdict(list)
-        for number, wave in enumerate(memory.waves(written)):
-            batches[wave, leaves[number].form].append(number)
-        self.engines: list[CpuEngine] = []
+        self.schedule, endangered = self._scheduled(params, grads)
+        if endangered:  # they must be read as they are now
+            for n in endangered:
+                grads[n] = grads[n].copy()
+                self._entries[n] = _entry(leaves[n], storages[n], params[n], grads[n])
+            self.schedule, _ = self._scheduled(params, grads)
+
+        footprint = self.schedule.footprint()
+        self._lows, self._highs = footprint.lows.tolist(), footprint.highs.tolist()
         self._checks: list[Any] = [None] * len(leaves)
-        for (_, form), numbers in sorted(batches.items()):
-            table = Table(form, [entries[number] for number in numbers])
-            self.engines.append(CpuEngine(table, 1, threads.OWN_POOL))
-            for row, number in enumerate(numbers):
-                param, grad = params[number], grads[number]
-                self._checks[number] = (
-                    param,
-                    _word_at(id(param) + _DATA_FIELD),
-                    (param.ctypes.data, param.shape, param.strides, param.dtype, True),
-                    (grad.shape, grad.strides, grad.dtype),
-                    *entries[number].views["gradient"]._replace(address=0).extent(),
-                    table.gradient_cell(row).data,
-                )
+        for batch in self.schedule.batches:
+            cells = batch.addresses[:, 0].data
+            for row, n in enumerate(batch.members):
+                entry = self._entries[n]
+                reach = entry.row.layout.lows[0], entry.row.layout.highs[0]
+                self._checks[n] = entry.looks, address(params[n]), *reach, cells, row
+
+    def _scheduled(
+        self, params: Sequence[Any], grads: Sequence[Any]
+    ) -> tuple[Schedule[Layout], list[int]]:
+        schedule = Schedule([entry.row for entry in self._entries])
+        for batch in schedule.batches:
+            batch.addresses[:] = [
+                [
+                    self._address(grads[n]),
+                    self._address(params[n]),
+                    *self._entries[n].state_addresses,
+                ]
+                for n in batch.members
+            ]
+        return schedule.separated()
 
     def bind(self, params: Sequence[Any], grads: Sequence[Any]) -> bool:
         """Point the tables at these gradients. False if anything else is not as it was."""
-        touches = self.footprint.touches
-        for p, g, (param, data, layout, grad_layout, low, high, cell) in zip(
-            params, grads, self._checks, strict=True
-        ):
-            if (
-                p is not param
-                or (data.value, p.shape, p.strides, p.dtype, p.flags.writeable) != layout
-                or type(g) is not np.ndarray
-                or (g.shape, g.strides, g.dtype) != grad_layout
-            ):
+        address, lows, highs = self._address, self._lows, self._highs
+        for p, g, (looks, place, low, high, cells, row) in zip(params, grads, self._checks):  # noqa: B905
+            if _looks(p, g) != looks or address(p) != place:
                 return False
-            cell[0] = address = _word_at(id(g) + _DATA_FIELD).value
-            if low < high and touches(address + low, address + high):
+            cells[row] = start = address(g)
+            after = bisect_right(highs, start + low)  # as in Footprint.meetings, which is slower
+            if after < len(lows) and lows[after] < start + high and low < high:
                 return False
         return True

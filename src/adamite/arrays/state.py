@@ -1,97 +1,116 @@
 """The state of one NumPy array: making it, checking a saved one, and changing its format."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from adamite import formats
-from adamite.formats import Format, noise
+from adamite import state as shared
+from adamite.formats import Format
+from adamite.ops import Value
+from adamite.rules.base import Settings
 
 State: TypeAlias = dict[str, np.ndarray]
 """Real arrays by the format's keys. A complex parameter's have a last axis of 2."""
 
-# NumPy has no bfloat16, so such moments are kept as the high halves of their float32 bits.
-_STORAGE = {"bfloat16": "uint16"}
+# NumPy has no bfloat16, so such values are kept as the high halves of their float32 bits.
+_STORAGE = {"float64": "float64", "float32": "float32", "bfloat16": "uint16", "int16": "int16"}
+_MEANING = {np.dtype(stored): meant for meant, stored in _STORAGE.items()}
 
 
-class _Ops:
-    """See `adamite.formats`."""
+class _ArrayOps:
+    """The `Ops` of arrays."""
 
-    sqrt, maximum, where, full_like = np.sqrt, np.maximum, np.where, np.full_like
+    def sqrt(self, x: Value) -> Value:
+        return np.sqrt(x)
 
-    @staticmethod
-    def bits(x: np.ndarray) -> np.ndarray:
+    def maximum(self, x: Value, y: Value) -> Value:
+        return np.maximum(x, y)
+
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        return np.where(condition, x, y)
+
+    def full_like(self, x: Value, value: Value) -> Value:
+        return np.full_like(x, value)
+
+    def bits(self, x: Value) -> Value:
         return x.view(np.int32)
 
-    @staticmethod
-    def from_bits(x: np.ndarray) -> np.ndarray:
+    def from_bits(self, x: Value) -> Value:
         return x.view(np.float32)
 
-    @staticmethod
-    def cast(x: Any, dtype: str) -> np.ndarray:
+    def cast(self, x: Value, dtype: str) -> Value:
         return np.asarray(x).astype(dtype)
 
 
-def as_real(array: np.ndarray) -> np.ndarray:
-    """A view in which a complex number is two reals."""
-    array = np.asarray(array)
-    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+_OPS = _ArrayOps()
 
 
-def initial(weights: np.ndarray, form: Format) -> State:
+class _Inspector:
+    """See `adamite.state.Inspector`."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self._shape = shape
+
+    def is_number(self, value: np.ndarray) -> bool:
+        return value.ndim == 0 and value.dtype.kind in "fiu"
+
+    def dtype(self, key: str, value: np.ndarray) -> str:
+        if value.shape != self._shape:
+            raise ValueError(f"{key} has shape {value.shape}, where {self._shape} is needed")
+        return _MEANING.get(value.dtype, repr(value.dtype))
+
+    def number(self, value: np.ndarray) -> float:
+        return float(value)
+
+    def has_negative(self, value: np.ndarray) -> bool:
+        return bool((_widened(value, None) < 0).any())
+
+
+def started(weights: np.ndarray, form: Format) -> State:
     """Lines 1 to 3, in the layout of the real view `weights`."""
-    state = {key: np.zeros(()) for key in form.scalars}
-    for key, dtype in form.state.items():
-        state[key] = np.zeros_like(weights, _STORAGE.get(dtype, dtype))
-    return state
+    state = {name: np.full((), scalar.start, np.float64) for name, scalar in form.scalars.items()}
+    return state | {key: np.zeros_like(weights, _STORAGE[x]) for key, x in form.arrays.items()}
+
+
+def _holds(state: State, form: Format) -> bool:
+    return all(key in state and state[key].dtype == _STORAGE[x] for key, x in form.arrays.items())
+
+
+def is_in(state: State, form: Format) -> bool:
+    """Whether a state of ours is in this format, and has nothing more."""
+    return _holds(state, form) and len(state) == len(form.arrays) + len(form.scalars)
 
 
 def restored(
-    saved: Mapping[str, Any], weights: np.ndarray, form: Format, bound: float, stream: int
+    saved: Mapping[str, Any], weights: np.ndarray, form: Format, s: Settings, stream: int
 ) -> State:
-    """A copy of `saved` in the format `form`. `bound` is for moments that become 8-bit."""
-    old = _checked(saved, weights.shape)
-    state = initial(weights, form)
-    if all(key in old and old[key].dtype == array.dtype for key, array in state.items()):
-        new = old
-    else:
-        stored = {key: _widened(old[key].ravel()) for key in formats.STATE_KEYS if key in old}
+    """A checked copy of `saved` in the format `form`."""
+    new = old = {
+        key: np.asarray(saved[key]) for key in shared.known_keys(form.rule) if key in saved
+    }
+    shared.check(form.rule, old, _Inspector(weights.shape), values=True)
+    if not _holds(old, form):
+        conversion = shared.Conversion(form, old, s, stream)
+        new = old | {key: np.array(value) for key, value in conversion.new_scalars.items()}
         with np.errstate(all="ignore"):
-            moments = formats.convert(
-                _Ops,
-                form,
-                stored,
-                float(old["ratio_bound"]) if "moments" in old else None,
-                bound if form.moments == "packed" else None,
-                noise.keys(_Ops, stream, old["step"]),
-                np.arange(weights.size).astype(np.int32),
-            )
-        new = {"step": old["step"], "ratio_bound": np.array(bound)}
-        for key, values in moments.items():
-            narrowed = _Ops.bits(values) >> 16 if form.moments == "bfloat16" else values
-            new[key] = narrowed.reshape(weights.shape)
-    for key, array in state.items():
-        np.copyto(array, new[key], casting="unsafe")
+            stored = {key: _widened(old[key], form.compute) for key in conversion.reads}
+            index = np.arange(weights.size).astype(np.int32)
+            for key, values in conversion(_OPS, stored, index).items():
+                narrowed = _OPS.bits(values) >> 16 if form.arrays[key] == "bfloat16" else values
+                new[key] = narrowed.reshape(weights.shape)
+    state = started(weights, form)
+    with np.errstate(all="ignore"):
+        for key, array in state.items():
+            np.copyto(array, new[key], casting="unsafe")
     return state
 
 
-def _widened(array: np.ndarray) -> np.ndarray:
+def _widened(array: np.ndarray, compute: str | None) -> np.ndarray:
+    """Flat, and as an engine would load it."""
+    array = array.ravel()
+    if array.dtype == np.int16:
+        return array.astype(np.int32)
     if array.dtype == np.uint16:
-        return _Ops.from_bits(array.astype(np.int32) << 16)
-    return array.astype(np.int32) if array.dtype == np.int16 else array
-
-
-def _checked(saved: Mapping[str, Any], shape: tuple[int, ...]) -> State:
-    old = {key: np.asarray(saved[key]) for key in formats.stored_keys(saved)}
-    for key, array in old.items():
-        if key in formats.SCALAR_KEYS:
-            formats.check_scalar(key, float(array) if array.ndim == 0 else math.nan)
-        elif array.shape != shape:
-            raise ValueError(f"{key} has shape {array.shape}, where {shape} is needed")
-        elif array.dtype not in (["int16"] if key == "moments" else ["f8", "f4", "uint16"]):
-            raise ValueError(f"{key} can't have the dtype {array.dtype}")
-        elif key.endswith("_sq") and (_widened(array.ravel()) < 0).any():
-            raise ValueError(f"{key} has negative values")
-    return old
+        array = _OPS.from_bits(array.astype(np.int32) << 16)
+    return np.asarray(array, compute)

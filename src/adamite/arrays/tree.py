@@ -8,26 +8,32 @@ import numpy as np
 Tree: TypeAlias = Any
 """An array, or lists, tuples and dicts that end in arrays."""
 
+MAX_DEPTH = 500
+"""Half of Python's usual limit on recursion. The functions here take one frame for each level."""
 
-def named_leaves(tree: Tree, path: str = "") -> dict[str, Any]:
-    """Every leaf by its path, such as `['layer'][0]`."""
-    if isinstance(tree, Mapping):
-        children = list(tree.items())
-    elif isinstance(tree, list | tuple):
-        children = list(enumerate(tree))
-    else:
-        return {path: tree}
+
+def flatten(tree: Tree) -> tuple[Tree, dict[str, Any]]:
+    """The skeleton, and every leaf by its path, such as `['layer'][0]`.
+
+    A skeleton is the containers alone, as dicts and lists, with None for each leaf.
+    """
     leaves: dict[str, Any] = {}
-    for key, child in children:
-        leaves |= named_leaves(child, f"{path}[{key!r}]")
-    return leaves
 
+    def visit(node: Tree, path: str, depth: int) -> Tree:
+        if not isinstance(node, Mapping | list | tuple):
+            leaves[path] = node
+            return None
+        if depth == MAX_DEPTH:
+            raise ValueError(
+                f"params is nested more than {MAX_DEPTH} deep, or holds itself, under "
+                f"params{path[:40]}... Put its arrays in one list or dict."
+            )
+        children = {}
+        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+            children[key] = visit(child, f"{path}[{key!r}]", depth + 1)
+        return children if isinstance(node, Mapping) else list(children.values())
 
-def skeleton(tree: Tree) -> Tree:
-    """The containers alone, as dicts and lists, with None for each leaf."""
-    if isinstance(tree, Mapping):
-        return {key: skeleton(child) for key, child in tree.items()}
-    return [skeleton(child) for child in tree] if isinstance(tree, list | tuple) else None
+    return visit(tree, "", 0), leaves
 
 
 def leaves_like(model: Tree, tree: Tree, name: str) -> list[Any]:

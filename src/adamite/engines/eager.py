@@ -1,55 +1,60 @@
-"""The plain torch engine: the same formats and rule as tensor operations, on any device."""
+"""The plain torch engine: a program replayed as tensor operations, on any device."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from adamite import formats
-from adamite.formats import Format
-from adamite.rule import Settings
+from adamite.engines.batch import Batch, Engine, Layout, Request, Row
+from adamite.formats.program import INDEX
+from adamite.ops import Value
 
 # Elements at a time, which bounds the temporaries. On a CPU they then stay in the cache; an
 # accelerator needs more to hide its launches.
 _CPU_PIECE, _DEVICE_PIECE = 2**17, 2**23
 
 
-class Member(NamedTuple):
-    """One parameter of a batch, as it is in this step."""
+class TensorOps:
+    """The `Math` and the `Ops` of tensors. What a whole tensor shares may be a number."""
 
-    tensors: Mapping[str, Tensor]
-    """By name: the format's operands and scalars. Complex ones stay complex."""
-    order: tuple[int, ...]
-    group: int
-    stream: int
+    def sqrt(self, x: Value) -> Value:
+        return torch.sqrt(x) if isinstance(x, Tensor) else np.sqrt(x)
 
+    def maximum(self, x: Value, y: Value) -> Value:
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            return torch.maximum(x, y)
+        return self.where((x > y) | (x != x), x, y)
 
-class Ops:
-    """See `adamite.formats`. What a whole tensor shares may be a plain number."""
+    def minimum(self, x: Value, y: Value) -> Value:
+        return -self.maximum(-x, -y)
 
-    sqrt, maximum, full_like = torch.sqrt, torch.maximum, torch.full_like
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        if not isinstance(condition, Tensor):
+            return x if condition else y
+        if not isinstance(x, Tensor) and not isinstance(y, Tensor):  # settings, so float64
+            x = torch.full_like(condition, x, dtype=torch.float64)
+        return torch.where(condition, x, y)
 
-    @staticmethod
-    def where(condition: Any, x: Any, y: Any) -> Any:
-        if isinstance(condition, Tensor):
-            return torch.where(condition, x, y)
-        return x if condition else y
+    def full_like(self, x: Value, value: Value) -> Value:
+        if not isinstance(x, Tensor):
+            return value if isinstance(value, Tensor) else np.float64(value)
+        return value.expand_as(x) if isinstance(value, Tensor) else torch.full_like(x, value)
 
-    @staticmethod
-    def bits(x: Tensor) -> Tensor:
+    def bits(self, x: Tensor) -> Tensor:
         return x.view(torch.int32)
 
-    @staticmethod
-    def from_bits(x: Tensor) -> Tensor:
+    def from_bits(self, x: Tensor) -> Tensor:
         return x.view(torch.float32)
 
-    @staticmethod
-    def cast(x: Any, dtype: str) -> Any:
+    def cast(self, x: Value, dtype: str) -> Value:
         if isinstance(x, Tensor):
             return x.to(getattr(torch, dtype))
         return np.array(x).astype(dtype).item()
+
+
+OPS = TensorOps()
 
 
 def as_real(tensor: Tensor) -> Tensor:
@@ -110,53 +115,64 @@ def sum_of_squares(gradients: Iterable[Tensor]) -> Any:
     return total
 
 
-class EagerEngine:
-    """See `adamite.engines.Engine`. `members` lists the parameters that have a gradient now."""
+class EagerEngine(Engine):
+    """It serves anything that has tensor operations."""
 
-    def __init__(
-        self, form: Format, members: Callable[[], Iterable[Member]], differentiable: bool = False
-    ) -> None:
-        self._form, self._members, self._differentiable = form, members, differentiable
-        self._settings: list[Settings] = []
+    compiled, reads_tensors = False, True
 
-    def configure(self, settings: Sequence[Settings]) -> None:
-        self._settings = list(settings)
+    @classmethod
+    def obstacle(cls, request: Request) -> None:
+        return None
 
-    def set_rates(self, rates: Sequence[Any]) -> None:
-        self._settings = [s._replace(lr=lr) for s, lr in zip(self._settings, rates, strict=True)]
+    def __init__(self, batch: Batch[Layout]) -> None:
+        super().__init__(batch)
+        self._program, self._differentiable = self.format.program(), batch.key.differentiable
 
     def sum_of_squares(self) -> Any:
         with torch.set_grad_enabled(self._differentiable):
-            total = sum_of_squares(member.tensors["gradient"] for member in self._members())
-        return self._shared(total) if isinstance(total, Tensor) and total.is_cpu else total
+            total = sum_of_squares(self.batch.tensors[0])
+        total = self._shared(total) if isinstance(total, Tensor) and total.is_cpu else total
+        return total if isinstance(total, Tensor) else float(total)
 
-    def update(self, clip: Any, skip: Any = None) -> None:
-        with torch.set_grad_enabled(self._differentiable):
-            for member in self._members():
+    def update(self, clip: Any, skip: Any) -> None:
+        batch = self.batch
+        with torch.set_grad_enabled(self._differentiable), np.errstate(all="ignore"):
+            for row, *own in zip(batch.rows, *batch.tensors, strict=True):
+                tensors = dict(zip(batch.names, own, strict=True))
                 # With t on the host, the host must know. Otherwise the device decides.
-                if skip is not None and member.tensors["step"].is_cpu:
-                    if skip:
-                        continue
-                    self._step(member, clip, None)
-                else:
-                    self._step(member, clip, skip)
+                if skip is None or not tensors["step"].is_cpu:
+                    self._step(row, tensors, clip, skip)
+                elif not skip:
+                    self._step(row, tensors, clip, None)
 
     def _shared(self, value: Any) -> Any:
-        """A number where that costs no wait and loses no derivative; else a float64 tensor."""
+        """A number where that costs no wait and loses no derivative; else a float64 tensor.
+
+        NumPy's numbers give NaN and infinity, as kernels do, where Python's would raise.
+        """
         if not isinstance(value, Tensor):
-            return float(value)
+            return np.float64(np.asarray(value).item())
         tracked = self._differentiable and value.requires_grad
         if type(value) is Tensor and value.is_cpu and not tracked:
-            return float(value.detach())
+            return np.float64(value.item())
         return value.reshape(()).to(torch.float64, copy=True)
 
-    def _step(self, member: Member, clip: Any, skip: Tensor | None) -> None:
-        form, tensors = self._form, member.tensors
-        settings = Settings(*map(self._shared, self._settings[member.group]))
-        scalars = {key: self._shared(tensors[key]) for key in form.scalars}
+    def _step(
+        self, row: Row[Layout], tensors: Mapping[str, Tensor], clip: Any, skip: Tensor | None
+    ) -> None:
+        program = self._program
         if isinstance(clip, Tensor) and not clip.is_cpu:
-            clip = clip.to(tensors["weights"].device)
-        shared = formats.uniforms(Ops, form, settings, scalars, self._shared(clip), member.stream)
+            clip = clip.to(self.device)
+        inputs = program.inputs(
+            {name: self._shared(x) for name, x in self.settings.group(row.group).items()},
+            {name: self._shared(tensors[name]) for name in program.scalars},
+            self._shared(clip),
+            row.stream,
+        )
+        coefficients = {
+            name: x.item() if isinstance(x, np.generic) else x
+            for name, x in program.coefficients(OPS, inputs).items()
+        }
 
         def write(target: Tensor, value: Any) -> None:
             if not isinstance(value, Tensor):
@@ -165,11 +181,14 @@ class EagerEngine:
             value = value.to(target.dtype)
             target.copy_(value if skip is None else value.where(~skip.to(target.device), target))
 
-        operands = {name: tensors[name] for name in form.operands}
-        for index, piece in pieces(operands, member.order, form.rounds):
+        operands = {name: tensors[name] for name in program.operands}
+        for index, piece in pieces(operands, row.layout.order, program.rounds):
             # Autograd keeps its inputs, so it must be given copies of what is overwritten.
-            stored = {k: widen(x, form.compute, self._differentiable) for k, x in piece.items()}
-            for name, value in formats.step(Ops, form, shared, index, stored).items():
+            stored = {k: widen(x, program.compute, self._differentiable) for k, x in piece.items()}
+            new = program.step(OPS, coefficients | stored | {INDEX: index})
+            # A rule may hand one array's old value on to another.
+            olds = set(map(id, stored.values()))
+            for name, value in [(k, x.clone() if id(x) in olds else x) for k, x in new.items()]:
                 write(piece[name], value)
-        for key, value in formats.advance(settings, scalars).items():
-            write(tensors[key], value)
+        for name, value in program.advance(OPS, inputs).items():
+            write(tensors[name], value)

@@ -1,12 +1,13 @@
 """Where tensors lie in memory, and which of them share it."""
 
-from bisect import bisect_right
+import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 
 class View(NamedTuple):
@@ -77,40 +78,65 @@ def any_overlap(views: Sequence[View]) -> bool:
 
 
 def waves(writes: Sequence[Iterable[View]]) -> list[int]:
-    """Give each job a wave, so that jobs that may share memory run one after another, in order.
+    """Number some writers so that those that share a byte get rising numbers, from 0.
 
-    `writes` holds the views that each job writes. Jobs that share nothing are all in wave 0.
+    `writes` holds the views that each writes. Views may interleave, as a matrix's columns do, so
+    each is painted on a map of memory. That takes time in proportion to their elements.
     """
-    spans = sorted((*view.extent(), job) for job, views in enumerate(writes) for view in views)
-    earlier: list[set[int]] = [set() for _ in writes]
-    reaching: list[tuple[int, int]] = []
-    for low, high, job in spans:
-        if low == high:
-            continue
-        reaching = [(end, other) for end, other in reaching if end > low]
-        for _, other in reaching:
-            if other != job:
-                earlier[max(job, other)].add(min(job, other))
-        reaching.append((high, job))
-    numbers: list[int] = []
-    for before in earlier:
-        numbers.append(max((numbers[job] + 1 for job in before), default=0))
+    views = [(view, writer) for writer, own in enumerate(writes) for view in own]
+    painted: list[list[np.ndarray]] = [[] for _ in writes]
+    for cluster in _clusters(views):
+        start = cluster[0][0].extent()[0]
+        end = max(view.extent()[1] for view, _ in cluster)
+        grain = math.gcd(
+            *(n for v, _ in cluster for n in (v.address - start, v.itemsize, *v.strides))
+        )
+        canvas = np.zeros((end - start) // grain, np.min_scalar_type(len(writes)))
+        for view, writer in cluster:
+            strides = [stride // grain * canvas.itemsize for stride in (*view.strides, grain)]
+            first = canvas[(view.address - start) // grain :]
+            painted[writer].append(
+                as_strided(first, (*view.shape, view.itemsize // grain), strides)
+            )
+    numbers = []
+    for areas in painted:
+        numbers.append(max((int(area.max()) for area in areas), default=0))
+        for area in areas:
+            area[...] = numbers[-1] + 1
     return numbers
 
 
+def _clusters(views: Iterable[tuple[View, int]]) -> list[list[tuple[View, int]]]:
+    """The sets of two or more views whose extents run into each other, each lowest first."""
+    clusters: list[list[tuple[View, int]]] = []
+    reached = 0
+    for (low, high), item in sorted((item[0].extent(), item) for item in views):
+        if low < high:
+            if low >= reached:
+                clusters.append([])
+            clusters[-1].append(item)
+            reached = max(reached, high)
+    return [cluster for cluster in clusters if len(cluster) > 1]
+
+
+def are_apart(extents: np.ndarray) -> bool:
+    """Whether no two ranges of bytes meet, given their starts and their ends. It reorders them."""
+    ends, edges = np.add.reduce(extents[1], None), extents.ravel()
+    edges.sort()
+    # In order, the edges of ranges that are apart take turns. Otherwise a start comes in the place
+    # of a higher end, and the sum falls.
+    return bool(np.add.reduce(edges[1::2]) == ends)
+
+
 class Footprint:
-    """The bytes that a step writes, as sorted ranges that do not touch."""
+    """Some ranges of bytes, which may overlap, from their starts and their ends."""
 
-    def __init__(self, views: Iterable[View]) -> None:
-        self.lows: list[int] = []
-        self.highs: list[int] = []
-        for low, high in sorted(view.extent() for view in views):
-            if self.highs and low <= self.highs[-1]:
-                self.highs[-1] = max(self.highs[-1], high)
-            elif low < high:
-                self.lows.append(low)
-                self.highs.append(high)
+    def __init__(self, extents: np.ndarray) -> None:
+        # Sorted apart from each other, the two still tell how many ranges cover any byte.
+        self.lows, self.highs = (np.sort(side[extents[0] < extents[1]]) for side in extents)
 
-    def touches(self, low: int, high: int) -> bool:
-        place = bisect_right(self.highs, low)
-        return place < len(self.lows) and self.lows[place] < high
+    def meetings(self, extents: np.ndarray) -> np.ndarray:
+        """How many of its ranges each of these meets."""
+        lows, highs = extents
+        met = self.lows.searchsorted(highs) - self.highs.searchsorted(lows, "right")
+        return np.where(lows < highs, met, 0)

@@ -1,47 +1,45 @@
 """The table of pointers that lets one kernel call step many tensors, in any layout.
 
-A row of int64 describes one parameter. For a format with k operands it holds the columns named
-below, then k addresses, then for each axis, innermost first, its size and k strides in bytes.
+A row of int64 describes one parameter. It holds the columns named below; then the address of each
+of a program's operands and scalars; then for each axis, innermost first, its size and each
+operand's stride in bytes.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import struct
+from array import array
+from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 
 from adamite.engines.memory import View
-from adamite.formats import Format
+from adamite.formats import Program
 
-START, SIZE, GROUP, STREAM, AXES = range(5)
-SCALARS = {"step": 5, "ratio_bound": 6}
-"""The columns with the addresses of the scalar state."""
-ADDRESSES = 7
+START, SIZE, AXES, GROUP, STREAM, ADDRESSES = range(6)
 GRADIENT = ADDRESSES
-"""The gradient is the first operand. An address of 0 leaves the row out of a step."""
+"""The gradient is the first operand."""
 
 # Rows start at multiples of this in the batch's numbering of elements. Work is divided at such
 # multiples too, so threads meet at the edges of cache lines.
 ALIGNMENT = 64
+_TWO_CELLS = struct.Struct("qq")
 
 
-class Entry(NamedTuple):
-    """One parameter, as a front end describes it."""
-
-    views: dict[str, View]
-    """By name: the format's operands, which have one shape, and its scalars."""
-    order: tuple[int, ...]
-    """The axes from outermost to innermost."""
-    group: int
-    stream: int
-
-    def written(self) -> list[View]:
-        return [view for name, view in self.views.items() if name != "gradient"]
+def address_column(program: Program, name: str) -> int:
+    return ADDRESSES + [*program.operands, *program.scalars].index(name)
 
 
-def axis_column(operands: int, axis: int) -> int:
-    """Where an axis's size stands. The operands' strides follow it."""
-    return ADDRESSES + operands + axis * (1 + operands)
+def first_axis_column(program: Program) -> int:
+    """Where the innermost axis's size stands. The operands' strides follow it."""
+    return ADDRESSES + len(program.operands) + len(program.scalars)
+
+
+def template(operands: Sequence[View], scalars: int, order: Sequence[int]) -> bytes:
+    """A row for operands that lie like these, with no group, stream or addresses yet."""
+    axes = _axes(operands, order)
+    cells = [0, math.prod(operands[0].shape), len(axes), 0, 0, *[0] * (len(operands) + scalars)]
+    return array("q", cells + [number for axis in axes for number in axis]).tobytes()
 
 
 def _axes(views: Sequence[View], order: Sequence[int]) -> list[list[int]]:
@@ -58,31 +56,14 @@ def _axes(views: Sequence[View], order: Sequence[int]) -> list[list[int]]:
     return axes or [[1, *(view.itemsize for view in views)]]
 
 
-class Table:
-    """The rows of one batch. It keeps nothing alive: its owner checks it before every step."""
+def row(template: bytes, group: int, stream: int) -> bytes:
+    return template[: 8 * GROUP] + _TWO_CELLS.pack(group, stream) + template[8 * ADDRESSES :]
 
-    def __init__(self, form: Format, entries: Sequence[Entry]) -> None:
-        self.form = form
-        self.span = 0
-        """One past the number of the batch's last element."""
-        names, rows = list(form.operands), []
-        for entry in entries:
-            views = [entry.views[name] for name in names]
-            axes, size = _axes(views, entry.order), math.prod(views[0].shape)
-            row = [self.span, size, entry.group, entry.stream, len(axes)]
-            row += [entry.views[key].address if key in entry.views else 0 for key in SCALARS]
-            row += [0, *(view.address for view in views[1:])]
-            rows.append(row + [number for axis in axes for number in axis])
-            self.span += -(-size // ALIGNMENT) * ALIGNMENT
-        width = max(map(len, rows))
-        self.rows = np.array([row + [0] * (width - len(row)) for row in rows], dtype=np.int64)
 
-    def gradient_cell(self, row: int) -> "np.ndarray":
-        """Where a front end puts a gradient's address before each step."""
-        return self.rows[row, GRADIENT : GRADIENT + 1]
-
-    def relocate(self, addresses: Mapping[str, np.ndarray]) -> None:
-        """Give every row new addresses for the weights and the state, by name."""
-        columns = {name: ADDRESSES + slot for slot, name in enumerate(self.form.operands)} | SCALARS
-        for name, column in addresses.items():
-            self.rows[:, columns[name]] = column
+def build(rows: Sequence[bytes], starts: Sequence[int]) -> tuple[np.ndarray, int]:
+    """A table whose addresses are all 0, and its own address."""
+    width = max(map(len, rows))
+    cells = array("q", b"".join(map(bytes.ljust, rows, repeat(width), repeat(b"\0"))))
+    table = np.ndarray((len(rows), width // 8), np.int64, cells)
+    table[:, START] = starts
+    return table, cells.buffer_info()[0]

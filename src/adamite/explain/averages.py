@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adamite import options, rule
 from adamite.explain import problem as problems
 from adamite.explain.document import Block, Heading, Paragraph, Table, abridged, number, sub, sup
 from adamite.explain.problem import Array
 from adamite.explain.result import Result
+from adamite.rules import adam, by_hand
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -53,7 +53,7 @@ def bias(
     >>> print(f"{weights['zero_start'].sum():.4f} {weights['corrected'].sum():.4f}")
     0.6513 1.0000
     """
-    settings = options.settings(1.0, (beta, beta2), 1e-8)
+    settings = by_hand.settings(lr=1.0, betas=(beta, beta2))
     given = None if gradients is None else problems.gradient_rows(gradients)
     if steps is None:
         steps = 10 if given is None else len(given)
@@ -80,13 +80,13 @@ def bias(
     )
 
 
-def _moments(settings: rule.Settings, g: Any, m: Any, v: Any) -> tuple[Any, Any]:
+def _moments(settings: by_hand.Settings, g: Any, m: Any, v: Any) -> tuple[Any, Any]:
     """Lines 6 and 7, which don't depend on t or θ."""
-    new = rule.update(np, rule.coefficients(settings, math.inf), 0.0, g, m, v)
+    new = by_hand.update(np, by_hand.coefficients(settings, math.inf), 0.0, g, m, v)
     return new.m, new.v
 
 
-def _averages(settings: rule.Settings, gradients: Array) -> dict[str, Array]:
+def _averages(settings: by_hand.Settings, gradients: Array) -> dict[str, Array]:
     """The four averages after each step."""
     m, history = np.array([0.0, gradients[0]]), []  # from m₀ = g₁, line 6 gives m₁ = g₁
     for g in gradients:
@@ -94,15 +94,15 @@ def _averages(settings: rule.Settings, gradients: Array) -> dict[str, Array]:
         history.append(m)
     zero, first = np.transpose(history)
     beta, t = settings.beta1, np.arange(1, len(gradients) + 1)
-    repaired = rule.corrected(first - beta**t * gradients[0], beta, t)
-    return dict(zip(AVERAGES, (zero, rule.corrected(zero, beta, t), first, repaired), strict=True))
+    repaired = adam.corrected(first - beta**t * gradients[0], beta, t)
+    return dict(zip(AVERAGES, (zero, adam.corrected(zero, beta, t), first, repaired), strict=True))
 
 
-def _weights(settings: rule.Settings, steps: int) -> dict[str, Array]:
+def _weights(settings: by_hand.Settings, steps: int) -> dict[str, Array]:
     """The weight of g₁, g₂, ... after the last step: what is left of a lone 1 as it ages."""
     echo = _averages(settings, np.eye(1, steps)[0])
     zero = echo["zero_start"][::-1]
-    corrected = rule.corrected(zero, settings.beta1, steps)
+    corrected = adam.corrected(zero, settings.beta1, steps)
     # The start matters to g₁ alone.
     first = np.append(echo["first_start"][-1], zero[1:])
     repaired = np.append(echo["repaired"][-1], corrected[1:])
@@ -110,7 +110,12 @@ def _weights(settings: rule.Settings, steps: int) -> dict[str, Array]:
 
 
 def _simulate(
-    s: rule.Settings, steps: int, mean: float, noise: float, runs: int, random: np.random.Generator
+    s: by_hand.Settings,
+    steps: int,
+    mean: float,
+    noise: float,
+    runs: int,
+    random: np.random.Generator,
 ) -> dict[str, Array]:
     """Means over the runs, their standard errors, and what the formula predicts."""
     m = v = np.zeros(runs)
@@ -124,9 +129,9 @@ def _simulate(
         beta, truth = moments[name]
         columns |= {
             f"mean_{name}": found,
-            f"formula_{name}": rule.total_weight(beta, t) * truth,
-            f"mean_{name}_hat": rule.corrected(found, beta, t),
-            f"error_{name}_hat": rule.corrected(error, beta, t),
+            f"formula_{name}": adam.total_weight(beta, t) * truth,
+            f"mean_{name}_hat": adam.corrected(found, beta, t),
+            f"error_{name}_hat": adam.corrected(error, beta, t),
         }
     return columns
 
@@ -135,7 +140,7 @@ def _simulate(
 class Bias(Result):
     """The outcome of `bias`. Every array has one number for each step."""
 
-    settings: rule.Settings
+    settings: by_hand.Settings
     mean: float
     noise: float
     runs: int
@@ -149,8 +154,8 @@ class Bias(Result):
 
     def uncorrected(self, t: ArrayLike) -> Array:
         """The step without lines 8 and 9 over the step with them, where ε is negligible."""
-        without = rule.coefficients(self.settings, math.inf).rate
-        return np.asarray(without / rule.coefficients(self.settings, np.asarray(t)).rate)
+        without = by_hand.coefficients(self.settings, math.inf).rate
+        return np.asarray(without / by_hand.coefficients(self.settings, np.asarray(t)).rate)
 
     @property
     def peak(self) -> tuple[int, float]:
@@ -205,7 +210,7 @@ class Bias(Result):
         rows.append(["sum", *(number(x.sum(), self.digits) for x in weights)])
         total, first, fair = (
             number(x, self.digits)
-            for x in (rule.total_weight(beta, t), weights[2][0], weights[1][0])
+            for x in (adam.total_weight(beta, t), weights[2][0], weights[1][0])
         )
         return [
             Heading(f"The weight of each gradient at t = {t}, with β = {number(beta)}"),
@@ -248,7 +253,7 @@ class Bias(Result):
 
     def _step(self) -> list[Block]:
         s, t = self.settings, self._t
-        columns = [rule.total_weight(s.beta1, t), rule.total_weight(s.beta2, t) ** 0.5]
+        columns = [adam.total_weight(s.beta1, t), adam.total_weight(s.beta2, t) ** 0.5]
         worst, factor = self.peak
         return [
             Heading("The step without the correction"),

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adamite import options
 from adamite.explain import methods, worked
 from adamite.explain import problem as problems
 from adamite.explain.document import Block, Heading, Paragraph, Table, number
 from adamite.explain.methods import Course, Run
 from adamite.explain.problem import Problem, Source, Start
 from adamite.explain.result import Result
+from adamite.rules import by_hand
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -50,7 +50,7 @@ def compare(
     >>> runs["gradient descent"].outcome, runs["BFGS"].outcome
     ('diverged', 'converged')
     """
-    settings = options.settings(1.0, betas, eps)
+    settings = by_hand.settings(lr=1.0, betas=betas, eps=eps)
     rates = RATES if isinstance(sweep, bool) else problems.finite("sweep", sweep).ravel().tolist()
     if min(rates) <= 0 or (lr is not None and problems.check_size("lr", lr) == 0):
         raise ValueError("lr and every α of a sweep must be above 0")

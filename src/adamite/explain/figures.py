@@ -11,12 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from adamite import rule
 from adamite.explain.document import COLOURS, number
 from adamite.explain.methods import Run
 from adamite.explain.problem import SHOWN_VARIABLES, Array, Problem
 from adamite.explain.run import Variant, step_limits
 from adamite.plotting import NotebookFigure
+from adamite.rules import adam, by_hand
 
 _GREY = "#6b7280"
 _PALETTE = (COLOURS["θ"], COLOURS["g"], COLOURS["m"], COLOURS["v"], "#1f2937")
@@ -144,11 +144,11 @@ def trace(figure: Figure, problem: Problem, variant: Variant, path: Array, ratio
     for name, ratio in zip(problem.variables[:SHOWN_VARIABLES], ratios.T, strict=False):
         sizes.plot(t, abs(ratio), label=name if named else None, zorder=3, **_dots(len(t)))
     sizes.axhline(1, color=_GREY, linewidth=0.9, label="α")
-    spike = rule.next_ratio_bound(0.0, s.beta1, np.float64(s.beta2))
+    spike = adam.next_ratio_bound(0.0, s.beta1, np.float64(s.beta2))
     if math.isfinite(spike):
         sizes.axhline(spike, color=_GREY, linestyle=":", label=f"a late, lone spike: {spike:.3g}")
     ceiling = 1.6 * max(1.0, abs(ratios).max(), np.nan_to_num(spike))  # leaves room for the legend
-    bound = rule.ratio_bound(s.beta1, s.beta2)
+    bound = adam.ratio_bound(s.beta1, s.beta2)
     label = f"bound at step t (tends to {bound:.3g})" if math.isfinite(bound) else "bound at step t"
     limits = np.minimum(step_limits(variant, len(t)), 2 * ceiling)
     sizes.plot(t, limits, "--", color=_GREY, linewidth=1.1, label=label)
@@ -159,7 +159,7 @@ def trace(figure: Figure, problem: Problem, variant: Variant, path: Array, ratio
 
 def bias(
     figure: Figure,
-    settings: rule.Settings,
+    settings: by_hand.Settings,
     weights: Mapping[str, Array],
     simulation: Mapping[str, Array],
     uncorrected: Callable[[Array], Array],

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from adamite import rule
 from adamite.explain.problem import Array, Problem, generator
 from adamite.explain.run import Variant
+from adamite.rules import by_hand
 
 _RUNAWAY = 1e12
 """θ has diverged once it is this many times further from zero than the start, or than 1."""
@@ -125,7 +125,7 @@ def _growing(values: Array) -> bool:
     return len(rises) > 1 and bool(values[-1] > values[0] and (rises > 0).all())
 
 
-def adam(course: Course, settings: rule.Settings) -> None:
+def adam(course: Course, settings: by_hand.Settings) -> None:
     variant = Variant(settings)
     last = variant.at_rest(course.start)
     while True:

@@ -133,7 +133,7 @@ def check_digits(digits: int) -> int:
 
 
 def generator(seed: int) -> np.random.Generator:
-    options.check_seed(seed)
+    options.check(options.NOISE, {"seed": seed})
     return np.random.default_rng(seed)
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adamite import options, rule
+from adamite import guard
 from adamite.explain.problem import Array
+from adamite.rules import adam, by_hand
 
 
 class Step(NamedTuple):
@@ -36,7 +37,7 @@ class Step(NamedTuple):
 class Variant:
     """The hyperparameters, and the switches that are not numbers."""
 
-    settings: rule.Settings
+    settings: by_hand.Settings
     amsgrad: bool = False
     bias_correction: bool = True
     max_grad_norm: float | None = None
@@ -45,8 +46,8 @@ class Variant:
         """An average of endless age has nothing to correct."""
         return t if self.bias_correction else math.inf
 
-    def coefficients(self, t: int, clip: float = 1.0) -> rule.Coefficients:
-        return rule.coefficients(self.settings, self.age(t), clip)
+    def coefficients(self, t: int, clip: float = 1.0) -> by_hand.Coefficients:
+        return by_hand.coefficients(self.settings, self.age(t), clip)
 
     def at_rest(self, theta: Array) -> Step:
         """Lines 1 to 3."""
@@ -58,11 +59,11 @@ class Variant:
         """Lines 4 and 6 to 10."""
         s, t = self.settings, last.t + 1
         with np.errstate(all="ignore"):  # callers look for NaN and say what it means
-            clip = options.clip_factor(np.hypot.reduce(gradient, initial=0), self.max_grad_norm)
+            clip = guard.clip_factor(np.hypot.reduce(gradient, initial=0), self.max_grad_norm)
             c = self.coefficients(t, clip)
-            new = rule.update(np, c, last.theta, gradient, last.m, last.v, last.v_max)
-            m_hat = rule.corrected(new.m, s.beta1, self.age(t))
-            v_hat = rule.corrected(new.v_max if self.amsgrad else new.v, s.beta2, self.age(t))
+            new = by_hand.update(np, c, last.theta, gradient, last.m, last.v, last.v_max)
+            m_hat = adam.corrected(new.m, s.beta1, self.age(t))
+            v_hat = adam.corrected(new.v_max if self.amsgrad else new.v, s.beta2, self.age(t))
         moments = (new.m, new.v, new.v_max, m_hat, v_hat)
         return Step(t, last.theta, gradient, new.g, *moments, new.step, new.theta, clip)
 
@@ -72,6 +73,6 @@ def step_limits(variant: Variant, steps: int) -> Array:
     s, limits, bound = variant.settings, np.empty(steps), np.float64(0)
     with np.errstate(all="ignore"):
         for t in range(1, steps + 1):
-            bound = rule.next_ratio_bound(bound, s.beta1, s.beta2)
+            bound = adam.next_ratio_bound(bound, s.beta1, s.beta2)
             limits[t - 1] = bound * variant.coefficients(t).rate / s.lr
     return np.where(np.isfinite(limits), limits, np.nan)

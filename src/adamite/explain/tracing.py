@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adamite import options, rule
+from adamite import options
 from adamite.explain import problem as problems
 from adamite.explain import render, worked
 from adamite.explain.document import Block, Heading, Listing, Paragraph, Table, abridged, number
 from adamite.explain.problem import Array, Problem, Source, Start
 from adamite.explain.result import Result
 from adamite.explain.run import Step, Variant
+from adamite.rules import adam, by_hand
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -65,10 +66,18 @@ def trace(
     >>> trace(lambda theta: 2 * theta, start=[5, -1], lr=0.1, steps=1).steps[0].theta.round(6)
     array([ 4.9, -0.9])
     """
-    settings = options.settings(lr, betas, eps, weight_decay, decoupled, maximize, eps_mode)
+    settings = by_hand.settings(
+        lr=lr,
+        betas=betas,
+        eps=eps,
+        weight_decay=weight_decay,
+        decoupled_weight_decay=decoupled,
+        maximize=maximize,
+        eps_mode=eps_mode,
+    )
     if lr == 0:
         raise ValueError("lr must be above 0, or there is no step to show")
-    options.check_guards(max_grad_norm, nonfinite="raise")
+    options.check(options.GUARD, {"max_grad_norm": max_grad_norm})
     variant = Variant(settings, amsgrad, bias_correction, max_grad_norm)
     digits, random = problems.check_digits(digits), problems.generator(seed)
 
@@ -252,7 +261,7 @@ class Trace(Result):
             text += "m follows recent gradients faster than v does, so α is no strict limit. "
         else:
             text += "Without the correction, m and v are too small by different factors. "
-        if np.isfinite(bound := rule.ratio_bound(s.beta1, s.beta2)):
+        if np.isfinite(bound := adam.ratio_bound(s.beta1, s.beta2)):
             return index, text + f"At these betas |m|/√v never exceeds {bound:.3g}."
         return index, text + "As β₁² ≥ β₂, no bound on |m|/√v holds for all t."
 

@@ -5,9 +5,11 @@ the narrow type. Where NaNs may be, follow a rounding with `keep_nan`.
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping
 
-from adamite.rule import Value
+from adamite.formats.codec import Codec
+from adamite.formats.noise import Noise, high
+from adamite.ops import Ops, Value
 
 _HIGH_HALF = -0x10000
 _SIGN = -0x80000000
@@ -16,51 +18,94 @@ _NAN = 0x7FC00000
 _FLOAT16_NORMAL = 2.0**-14  # below this, float16's values are evenly spaced
 
 
-def keep_nan(ops: Any, x: Value, rounded: Value) -> Value:
+class Rounded(Codec):
+    """One value as a bfloat16 or a float16, rounded up or down at random so as to keep the mean.
+
+    All an element's values get the same noise, so one that is at least another stays so.
+    """
+
+    def __init__(self, name: str, dtype: str) -> None:
+        self.holds, self.arrays = (name,), {name: dtype}
+        self._round = round_bfloat16 if dtype == "bfloat16" else round_float16
+
+    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
+        return {name: stored[name] for name in self.holds}
+
+    def encode(
+        self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
+    ) -> dict[str, Value]:
+        (name,) = self.holds
+        x = ops.cast(new[name], "float32")
+        rounded = self._round(ops, x, high(noise.fresh, 16))
+        return {name: keep_nan(ops, x, rounded) if nans else rounded}
+
+
+class Master(Codec):
+    """Float32 weights, as the nearest bfloat16 or float16 and a 16-bit residual."""
+
+    holds = ("weights",)
+
+    def __init__(self, dtype: str) -> None:
+        self.arrays = {"weights": dtype, "residual": "int16"}
+        self._join = join_bfloat16 if dtype == "bfloat16" else join_float16
+        self._split = split_bfloat16 if dtype == "bfloat16" else split_float16
+
+    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
+        return {"weights": self._join(ops, stored["weights"], stored["residual"])}
+
+    def encode(
+        self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
+    ) -> dict[str, Value]:
+        weights, residual = self._split(ops, new["weights"])
+        weights = keep_nan(ops, new["weights"], weights) if nans else weights
+        return {"weights": weights, "residual": residual}
+
+
+def keep_nan(ops: Ops, x: Value, rounded: Value) -> Value:
     """NaN where x is. Adding noise to a NaN with a full payload carries, and leaves a number."""
     return ops.from_bits(ops.where(x != x, _NAN, ops.bits(rounded)))
 
 
-def round_bfloat16(ops: Any, x: Value, noise: Value) -> Value:
+def round_bfloat16(ops: Ops, x: Value, noise: Value) -> Value:
     """Round away from zero with the probability that makes the mean exact. 16 bits of noise."""
     return ops.from_bits((ops.bits(x) + noise) & _HIGH_HALF)
 
 
-def _lift(ops: Any, size: Value) -> Value:
+def _lift(ops: Ops, size: Value) -> Value:
     """What to add to a magnitude so that float16's gaps are always 2¹³ steps of float32."""
     return ops.where(size <= _FLOAT16_NORMAL, ops.full_like(size, _FLOAT16_NORMAL), 0.0)
 
 
-def _signed_as(ops: Any, size: Value, x: Value) -> Value:
+def _signed_as(ops: Ops, size: Value, x: Value) -> Value:
     return ops.from_bits(ops.bits(size) ^ (ops.bits(x) & _SIGN))
 
 
-def round_float16(ops: Any, x: Value, noise: Value) -> Value:
+def round_float16(ops: Ops, x: Value, noise: Value) -> Value:
     """As `round_bfloat16`, for float16."""
     lift = _lift(ops, abs(x))
     rounded = ops.from_bits((ops.bits(abs(x) + lift) + (noise >> 3)) & -0x2000)
     return _signed_as(ops, rounded - lift, x)
 
 
-def join_bfloat16(ops: Any, weight: Value, residual: Value) -> Value:
+def join_bfloat16(ops: Ops, weight: Value, residual: Value) -> Value:
     """The float32 master weight. A weight that was set to zero or infinity keeps no residual."""
     ordinary = (abs(weight) > 0.0) & (abs(weight) < math.inf)
     return ops.from_bits(ops.bits(weight) + ops.where(ordinary, residual, 0))
 
 
-def split_bfloat16(ops: Any, master: Value) -> tuple[Value, Value]:
+def split_bfloat16(ops: Ops, master: Value) -> tuple[Value, Value]:
     """The nearest bfloat16, and the distance to the master weight in steps of float32."""
     weight = round_bfloat16(ops, master, _HALF)
     return weight, ops.bits(master) - ops.bits(weight)
 
 
-def join_float16(ops: Any, weight: Value, residual: Value) -> Value:
+def join_float16(ops: Ops, weight: Value, residual: Value) -> Value:
     lift = _lift(ops, abs(weight))
     steps = ops.where(abs(weight) < math.inf, residual, 0)
     return _signed_as(ops, ops.from_bits(ops.bits(abs(weight) + lift) + steps) - lift, weight)
 
 
-def split_float16(ops: Any, master: Value) -> tuple[Value, Value]:
+def split_float16(ops: Ops, master: Value) -> tuple[Value, Value]:
     weight = round_float16(ops, master, _HALF)
     lift = _lift(ops, abs(weight))
     return weight, ops.bits(abs(master) + lift) - ops.bits(abs(weight) + lift)

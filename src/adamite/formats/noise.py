@@ -5,9 +5,9 @@ Hashing is done once for a tensor and a step. An element's fresh noise is then `
 uniform, independent from step to step, and pairwise independent from element to element.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from adamite.rule import Value
+from adamite.ops import Ops, Value
 
 _WORD = 0xFFFFFFFF
 # 2³² times 1 - 1/φ. Multiples of the golden ratio spread more evenly than those of any other
@@ -55,11 +55,11 @@ def stream(seed: int, parameter: int, shard: int = 0) -> int:
     return key
 
 
-def keys(ops: Any, stream: Value, t: Value) -> Keys:
+def keys(ops: Ops, stream: Value, t: Value) -> Keys:
     t = ops.cast(t, "int64") & _WORD
     offset = _mix(stream + _mix(t))
     turn = t >> _TURN_BITS
-    stride = turn * 0 + _STRIDES[0]
+    stride = turn * 0 + _STRIDES[0]  # an integer of the same kind as t
     for number in range(1, len(_STRIDES)):
         stride = ops.where((turn & (len(_STRIDES) - 1)) == number, _STRIDES[number], stride)
     words = (_mix(offset + _GOLDEN) | 1, offset, (_mix(stream ^ turn) + t * stride) & _WORD)

@@ -9,10 +9,12 @@ bias. No element's code depends on another element, so outliers and sharding do 
 """
 
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from adamite import rule
-from adamite.rule import Settings, Value
+from adamite.formats.codec import Codec
+from adamite.formats.noise import Noise, high
+from adamite.ops import Ops, Value
+from adamite.rules.base import Rule, Scalar, Settings, Slot
 
 ROOT_MIN = 2.0**-40
 ROOT_MAX = 1.875 * 2.0**22
@@ -33,21 +35,65 @@ _SIGN = -0x80000000
 LARGEST_BOUND = 128.0
 
 
-def check(settings: Settings) -> None:
-    """Refuse the settings under which the format can't follow float32."""
-    betas = float(settings.beta1), float(settings.beta2)
-    bound = rule.ratio_bound(*betas)
-    if bound > LARGEST_BOUND:
-        reach = "has no bound" if math.isinf(bound) else f"can reach {bound:.0f}"
-        raise ValueError(
-            f"state_bits=8 stores m/√v up to {LARGEST_BOUND:.0f}, and with betas={betas} it "
-            f"{reach}. Use state_bits=16, or other betas."
-        )
-    if settings.eps < ROOT_MIN:
-        raise ValueError(
-            f"state_bits=8 stores √v from 2**-40 (9.1e-13) up, so eps={settings.eps} would act "
-            "as a larger one. Use state_bits=16, or a larger eps."
-        )
+class Packed(Codec):
+    """The two slots that a rule names in its `ratio`. Raises ValueError if there are others."""
+
+    arrays = {"moments": "int16"}
+    scalars = (Scalar("ratio_bound", low=0.0, high=1.01 * LARGEST_BOUND),)  # with room for rounding
+
+    def __init__(self, rule: Rule, slots: Sequence[Slot]) -> None:
+        if rule.ratio is None:
+            raise ValueError(
+                f"state_bits=8 stores √v and the ratio m/√v, which must be bounded, and "
+                f"{rule.name} declares no such ratio. Use state_bits=16."
+            )
+        self._ratio = rule.ratio
+        self.holds = rule.ratio.m, rule.ratio.v
+        for slot in slots:
+            if slot.name not in self.holds:
+                raise ValueError(
+                    f"state_bits=8 can't be combined with {slot.when or rule.name}: it has no room "
+                    f"for {slot.name}, and a maximum or the like of a coarsely rounded v would "
+                    "drift. Use state_bits=16."
+                )
+
+    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
+        unit = ops.cast(ratio_unit(stored["ratio_bound"]), "float32")
+        moments = decode(ops, stored["moments"], unit)
+        return {name: ops.cast(x, compute) for name, x in zip(self.holds, moments, strict=True)}
+
+    def encode(
+        self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
+    ) -> dict[str, Value]:
+        m, root = new[self._ratio.m], ops.sqrt(new[self._ratio.v])
+        witness = m * 0.0 + root if nans else None  # NaN just where the step was
+        if str(m.dtype).endswith("float64"):  # keep the ratio of values that float32 can't hold
+            m = ops.where(root > ROOT_MAX, m / root * ROOT_MAX, m)
+            root = ops.where(root > ROOT_MAX, ROOT_MAX, root)
+            m, root = ops.cast(m, "float32"), ops.cast(root, "float32")
+        per_unit = ops.cast(1 / ratio_unit(new["ratio_bound"]), "float32")
+        # The ratio's noise runs against the root's, so that their errors tend to cancel in m.
+        word = encode(ops, m, root, per_unit, high(noise.even ^ -1, 16), high(noise.even, 20))
+        return {"moments": ops.where(witness != witness, NAN, word) if nans else word}
+
+    def advance(self, s: Settings, stored: Mapping[str, Value]) -> dict[str, Value]:
+        return {"ratio_bound": self._ratio.next_bound(stored["ratio_bound"], s)}
+
+    def adopt(self, s: Settings) -> dict[str, float]:
+        return {"ratio_bound": self._ratio.limit(s)}
+
+    def check(self, s: Settings) -> None:
+        if (bound := self._ratio.limit(s)) > LARGEST_BOUND:
+            reach = "has no bound" if math.isinf(bound) else f"can reach {bound:.0f}"
+            raise ValueError(
+                f"state_bits=8 stores m/√v up to {LARGEST_BOUND:.0f}, and with these betas it "
+                f"{reach}. Use state_bits=16, or other betas."
+            )
+        if getattr(s, "eps", ROOT_MIN) < ROOT_MIN:
+            raise ValueError(
+                f"state_bits=8 stores √v from 2**-40 (9.1e-13) up, so eps={s.eps} would act "
+                "as a larger one. Use state_bits=16, or a larger eps."
+            )
 
 
 def ratio_unit(bound: Value) -> Value:
@@ -55,7 +101,7 @@ def ratio_unit(bound: Value) -> Value:
     return bound / (_RATIO_TOP - _RATIO_ZERO)
 
 
-def decode(ops: Any, word: Value, unit: Value) -> tuple[Value, Value]:
+def decode(ops: Ops, word: Value, unit: Value) -> tuple[Value, Value]:
     """m and v from a sign-extended word."""
     signed_root = ops.from_bits(((word << 14) & -0x100000) | 0x60000000) * _ROOT_SCALE
     lifted = ops.from_bits(((word << 20) & 0x3F00000) | _RATIO_BASE)
@@ -63,7 +109,7 @@ def decode(ops: Any, word: Value, unit: Value) -> tuple[Value, Value]:
 
 
 def encode(
-    ops: Any, m: Value, root: Value, per_unit: Value, m_noise: Value, root_noise: Value
+    ops: Ops, m: Value, root: Value, per_unit: Value, m_noise: Value, root_noise: Value
 ) -> Value:
     """The word for m and √v, given 16 and 20 bits of noise, unless m/√v is NaN.
 

@@ -10,5 +10,6 @@ if _missing := [name for name in ("torch", "tabulate") if _find_spec(name) is No
 
 from adamite.torch.diagnosis import Finding, Report, Row, report
 from adamite.torch.optimizer import Adam, AdamW
+from adamite.torch.rule_optimizer import RuleOptimizer
 
-__all__ = ["Adam", "AdamW", "Finding", "Report", "Row", "report"]
+__all__ = ["Adam", "AdamW", "Finding", "Report", "Row", "RuleOptimizer", "report"]

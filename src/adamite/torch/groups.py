@@ -1,60 +1,82 @@
 """What a parameter group's options mean, and whether they can be honoured."""
 
 import math
-from collections.abc import Iterable, Mapping
-from operator import itemgetter
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from adamite import formats, options
 from adamite.formats import Format
-from adamite.rule import Settings
+from adamite.options import Choice, Flag, Option
+from adamite.rules.base import Rule, Settings
 
-Group = Mapping[str, Any]
+Group: TypeAlias = Mapping[str, Any]
 
-TORCH_OPTIONS = (
-    *("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay"),
-    *("foreach", "fused", "capturable", "differentiable"),
-)
-STORAGE_OPTIONS = ("state_bits", "master_weights")
-"""These belong to the optimizer, not to a checkpoint: loading converts to them."""
-
-rate = itemgetter("lr")
-numbers = itemgetter("betas", "eps", "weight_decay", "decoupled_weight_decay", "maximize")
-"""With the rate, what can change while the tables stay."""
-structure = itemgetter(
-    "amsgrad", "eps_mode", "seed", "capturable", "differentiable", *STORAGE_OPTIONS
-)
-"""What the choice of formats and engines rests on."""
+_TORCH_FLAGS = {"capturable": Flag(), "differentiable": Flag()}
 
 
-def _value(x: Any) -> Any:
-    return x.detach() if isinstance(x, Tensor) else x
+class Place(NamedTuple):
+    """Where a parameter stands in an optimizer."""
+
+    group: int
+    position: int
+    number: int
+    """Counted over all the groups. It keys the parameter's noise."""
 
 
-def settings(group: Group) -> Settings:
+def places(param_groups: Sequence[Group]) -> Iterator[tuple[Tensor, Place]]:
+    number = 0
+    for group_number, group in enumerate(param_groups):
+        for position, param in enumerate(group["params"]):
+            yield param, Place(group_number, position, number)
+            number += 1
+
+
+def name_of(param_groups: Sequence[Group], where: Place) -> str:
+    group = param_groups[where.group]
+    names = group.get("param_names", ())
+    if len(names) == len(group["params"]):
+        return f"parameter {names[where.position]!r}"
+    shape = tuple(group["params"][where.position].shape)
+    return f"parameter {where.position} of group {where.group} (shape {shape})"
+
+
+def declared(rule: Rule) -> Mapping[str, Option]:
+    """The options that every group has."""
+    return {**rule.all_options, **_TORCH_FLAGS, **options.STORAGE, **options.NOISE}
+
+
+def structural(rule: Rule) -> list[str]:
+    """The options that formats, engines and noise are chosen by. The rest are only numbers."""
+    own = [name for name, option in rule.options.items() if isinstance(option, Choice)]
+    flags = [slot.when for slot in rule.slots if slot.when is not None]
+    return [*own, *flags, *_TORCH_FLAGS, *options.STORAGE, *options.NOISE]
+
+
+def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:
+    for name in rule.all_options:
+        value = group[name]
+        if isinstance(value, Tensor) and not isinstance(rule.all_options[name], options.Betas):
+            yield name, value
+        elif isinstance(value, tuple | list | Tensor):
+            yield from ((f"{name}[{i}]", x) for i, x in enumerate(value) if isinstance(x, Tensor))
+
+
+def settings(rule: Rule, group: Group) -> Settings:
     """Check a group's options, all but the rate, which schedulers may take anywhere."""
-    betas, eps, weight_decay, decoupled, maximize = numbers(group)
-    switches = decoupled, maximize, group["eps_mode"]
-    checked = None
     # To look at a value on an accelerator would be to wait for it.
-    if all(x.is_cpu for x in (*betas, eps, weight_decay) if isinstance(x, Tensor)):
-        plain = [*map(_value, betas)], _value(eps), _value(weight_decay)
-        checked = options.settings(0.0, *plain, *switches)
-    formats.check(group["state_bits"], group["amsgrad"], checked)
-    options.check_seed(group["seed"])
-    return options.unchecked_settings(group["lr"], betas, eps, weight_decay, *switches)
+    at_hand = all(x.is_cpu for name, x in _tensors(rule, group) if name != "lr")
+    return formats.checked_settings(rule, group, numbers=at_hand)
 
 
-def check(group: Group) -> None:
+def check(rule: Rule, group: Group) -> None:
     """Check all of a group's options, with the exception types that torch uses."""
-    lr, betas = group["lr"], group["betas"]
-    for name, value in (("lr", lr), *((f"betas[{i}]", beta) for i, beta in enumerate(betas))):
-        if isinstance(value, Tensor) and value.numel() != 1:
+    for name, value in _tensors(rule, group):
+        if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}.")
-    settings(group)
+    settings(rule, group)
 
 
 def check_rates(rates: Iterable[Any]) -> None:
@@ -64,34 +86,22 @@ def check_rates(rates: Iterable[Any]) -> None:
             raise ValueError(f"Invalid learning rate: {lr}. Nothing was changed.")
 
 
-def is_constant(group: Group) -> bool:
-    """Whether none of `numbers(group)` can be changed in place, where no comparison would see."""
-    betas, *others = numbers(group)
-    return type(betas) is tuple and all(isinstance(x, int | float) for x in (*betas, *others))
-
-
 def real_name(dtype: torch.dtype) -> str:
     return str(dtype.to_real()).removeprefix("torch.")
 
 
-def format_of(param: Tensor, grad: Tensor | None, group: Group) -> Format:
+def format_of(
+    rule: Rule, param: Tensor, grad: Tensor | None, group: Group, saved: Collection[str] = ()
+) -> Format:
     """Raises TypeError where the parameter can't be stepped under the group's options."""
-    names = real_name(param.dtype), real_name((param if grad is None else grad).dtype)
-    for name in names:
-        if name not in formats.WEIGHT_TYPES:
-            raise TypeError(f"Adam can't step {name} values; use a float of 16 bits or more")
-    form = formats.choose(*names, group["state_bits"], group["amsgrad"], group["master_weights"])
-    if group["differentiable"] and form.rounds:
+    weights, gradient = real_name(param.dtype), real_name((param if grad is None else grad).dtype)
+    for name in (weights, gradient):
+        if name not in formats.FLOATS:
+            raise TypeError(f"{rule.name} can't step {name} values; use a float of 16 bits or more")
+    form = formats.choose(rule, weights, gradient, group, saved)
+    if group["differentiable"] and form.narrow:
         raise TypeError(
             "differentiable=True can't pass through the stochastic rounding of 16-bit weights or "
             "of 16- or 8-bit state; use float32 or float64"
         )
     return form
-
-
-def parameter_name(group: Group, group_number: int, place: int) -> str:
-    names = group.get("param_names", ())
-    if len(names) == len(group["params"]):
-        return f"parameter {names[place]!r}"
-    shape = tuple(group["params"][place].shape)
-    return f"parameter {place} of group {group_number} (shape {shape})"

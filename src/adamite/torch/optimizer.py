@@ -1,25 +1,19 @@
-"""The optimizer classes: torch's interface over a stepper."""
+"""Adam and AdamW, with torch's signatures."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from adamite import formats, locks, options
-from adamite import torch_private as private
-from adamite.torch import checkpoint, choice, groups, jobs, stepper
-from adamite.torch.backward import StepInBackward
+from adamite import options
+from adamite.rules.adam import ADAM
+from adamite.torch import checkpoint
+from adamite.torch.planning.engine_selection import EngineName
+from adamite.torch.rule_optimizer import RuleOptimizer
 
 
-def _as_tensor(value: Any) -> Tensor:
-    if isinstance(value, Tensor):
-        return value
-    return torch.tensor(value, dtype=torch.float64, device="cpu")
-
-
-class Adam(torch.optim.Adam):
+class Adam(RuleOptimizer, torch.optim.Adam):
     """A drop-in for `torch.optim.Adam`, stepping all tensors in one fused pass.
 
         m ← β₁ m + (1 − β₁) g          m̂ ← m / (1 − β₁ᵗ)
@@ -51,6 +45,8 @@ class Adam(torch.optim.Adam):
     4.7002
     """
 
+    _rule = ADAM
+
     def __init__(
         self,
         params: ParamsT,
@@ -72,9 +68,9 @@ class Adam(torch.optim.Adam):
         seed: int = 0,
         max_grad_norm: float | None = None,
         nonfinite: options.Nonfinite = "propagate",
-        engine: choice.EngineName = "auto",
+        engine: EngineName = "auto",
     ) -> None:
-        defaults: dict[str, Any] = {
+        given: dict[str, Any] = {
             "lr": lr,
             "betas": tuple(betas),
             "eps": eps,
@@ -90,154 +86,20 @@ class Adam(torch.optim.Adam):
             "state_bits": state_bits,
             "master_weights": master_weights,
             "seed": seed,
-            # Here because a distributed checkpoint keeps nothing but the groups and the state.
-            "format_version": formats.VERSION,
+            "max_grad_norm": max_grad_norm,
+            "nonfinite": nonfinite,
+            "engine": engine,
         }
-        groups.check(defaults)
-        defaults["seed"] = int(seed)  # a NumPy integer would not load with weights_only=True
-        options.check_amount("learning rate", lr)
-        if isinstance(betas[0], Tensor) != isinstance(betas[1], Tensor):
+        if len({isinstance(beta, Tensor) for beta in given["betas"]}) > 1:
             raise ValueError("betas must be either both numbers or both Tensors.")
         if fused and (foreach or differentiable):
             raise RuntimeError("As in torch, `fused` excludes `foreach` and `differentiable`.")
-        self.max_grad_norm, self.nonfinite, self.engine = max_grad_norm, nonfinite, engine
-        stepper.check_whole_options(self)
-        self._start()
-        # Torch's Adam is a base only so that `isinstance` says yes.
-        torch.optim.Optimizer.__init__(self, params, defaults)
-
-    def _start(self) -> None:
-        self._lock = locks.new_lock()
-        self._stepper = stepper.Stepper()
-        self._gate = self._stepper.gate
-        self._in_backward: StepInBackward | None = None
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The global norm of the last step's gradients before clipping, if an option needed it."""
-        norm = self._gate.norm
-        return None if norm is None else _as_tensor(norm)
-
-    @property
-    def skipped_steps(self) -> int:
-        """How many steps `nonfinite="skip"` has left out."""
-        return int(self._gate.skipped)
-
-    @property
-    def nonfinite_names(self) -> list[str]:
-        """The parameters whose gradients stopped the last step, if any did.
-
-        Where an accelerator took the decision, read this before the gradients are cleared.
-        """
-        return stepper.culprits(self) if self._gate.undecided else self._gate.names
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        try:
-            self._check_group(len(self.param_groups) - 1)
-        except Exception:
-            self.param_groups.pop()
-            raise
-
-    def _check_group(self, number: int) -> None:
-        group = self.param_groups[number]
-        groups.check(group)
-        for name in stepper.WHOLE_OPTIONS:
-            if group.get(name, getattr(self, name)) != getattr(self, name):
-                raise ValueError(
-                    f"{name} can't be set for one group. Pass it to the constructor, or set "
-                    f"optimizer.{name}."
-                )
-        for place, param in enumerate(group["params"]):
-            try:
-                if param.requires_grad:
-                    groups.format_of(param, None, group)
-            except TypeError as error:
-                name = groups.parameter_name(group, number, place)
-                raise ValueError(f"Can't optimize {name}: {error}.") from None
-
-    @private.as_step
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, and return what `closure` returned. A step that fails changes nothing."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        with self._lock:
-            hooks = self._in_backward
-            if hooks is None or not hooks.active or hooks.finish():
-                self._stepper.step(self)
-        return loss
-
-    def step_in_backward(self) -> StepInBackward:
-        """From now on, step each parameter as soon as its gradient is whole, and free the gradient.
-
-        A full set of gradients then never exists, and the weights are those of the ordinary step.
-        Keep the loop as it is: `step()` ends an iteration. The result's `remove()`, or the end of
-        its `with` block, goes back to the ordinary step.
-
-        >>> theta = torch.tensor([5.0], requires_grad=True)
-        >>> opt = Adam([theta], lr=0.1)
-        >>> with opt.step_in_backward():
-        ...     theta.square().sum().backward()
-        ...     print(theta.grad, round(theta.item(), 4))
-        ...     opt.step()
-        None 4.9
-        """
-        with self._lock:
-            if self._in_backward is None or not self._in_backward.active:
-                self._in_backward = StepInBackward(self, self._lock)
-            return self._in_backward
-
-    def state_dict(self) -> dict[str, Any]:
-        saved = super().state_dict()
-        return checkpoint.sendable(saved) if private.is_distributed_state_dict() else saved
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from a checkpoint of ours, in any format, or of torch's `Adam` or `AdamW`.
-
-        The state is copied, and converted to this optimizer's `state_bits` and `master_weights`.
-        A load that fails changes nothing.
-        """
-        state: dict[Any, Any] = {}
-
-        # Torch's loader would cast the state to the weights' dtype, so it is handed the groups
-        # alone. Going through hooks puts this after the user's first ones and before their last.
-        def read(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            merged, converted = checkpoint.read(saved, self.param_groups)
-            state.update(converted)
-            return {"state": {}, "param_groups": merged}
-
-        with (
-            self._lock,
-            self.register_load_state_dict_pre_hook(read),
-            self.register_load_state_dict_post_hook(lambda _: self.state.update(state), True),
-        ):
-            super().load_state_dict(state_dict)
-            for param, where in jobs.places(self.param_groups):
-                if self.param_groups[where.group]["capturable"] and choice.on_gpu(param):
-                    self._gate.count_on(param.device)  # a graph captured next would reset it
-                    break
+        self._set_up(params, given)
 
     def torch_state_dict(self) -> dict[str, Any]:
         """A copy of the state in torch's plain layout, which `torch.optim.Adam` can load."""
         with self._lock:
-            return checkpoint.plain(self.state_dict(), self.param_groups)
-
-    def __getstate__(self) -> dict[str, Any]:
-        whole = {name: getattr(self, name) for name in stepper.WHOLE_OPTIONS}
-        return {**super().__getstate__(), **whole, "skipped_steps": self.skipped_steps}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Called by `load_state_dict`, with the groups and the state alone, and by pickle."""
-        for group in state.get("param_groups", ()):
-            formats.check_version(group.get("format_version", formats.VERSION))
-        state = dict(state)
-        if "_gate" not in vars(self):
-            self._start()
-        self._gate.skipped = state.pop("skipped_steps", self._gate.skipped)
-        state["defaults"] = {**vars(self).get("defaults", {}), **state.get("defaults", {})}
-        torch.optim.Optimizer.__setstate__(self, state)
+            return checkpoint.plain(self._rule, self.state_dict(), self.param_groups)
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -266,7 +128,13 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **keywords: Any,
+        eps_mode: options.EpsMode = "paper",
+        state_bits: int | None = None,
+        master_weights: bool = False,
+        seed: int = 0,
+        max_grad_norm: float | None = None,
+        nonfinite: options.Nonfinite = "propagate",
+        engine: EngineName = "auto",
     ) -> None:
         super().__init__(
             *(params, lr, betas, eps, weight_decay, amsgrad),
@@ -276,10 +144,16 @@ class AdamW(Adam, torch.optim.AdamW):
             differentiable=differentiable,
             fused=fused,
             decoupled_weight_decay=True,
-            **keywords,
+            eps_mode=eps_mode,
+            state_bits=state_bits,
+            master_weights=master_weights,
+            seed=seed,
+            max_grad_norm=max_grad_norm,
+            nonfinite=nonfinite,
+            engine=engine,
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for group in self.param_groups:  # as in torch, even after loading Adam's checkpoint
+        for group in state.get("param_groups", ()):  # as in torch, even for Adam's checkpoint
             group["decoupled_weight_decay"] = True
+        super().__setstate__(state)

@@ -1,8 +1,8 @@
 """The state of one torch parameter: making it, checking it, and changing its format."""
 
 import ctypes
+import functools
 import math
-import mmap
 import numbers
 import sys
 from collections.abc import Mapping
@@ -11,53 +11,62 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite import formats, rule
-from adamite import torch_private as private
+from adamite import state as shared
 from adamite.engines import eager, memory
 from adamite.formats import Format, noise
-from adamite.torch import sharding
-from adamite.torch.groups import Group, real_name
+from adamite.rules import Rule
+from adamite.torch.compat import internals
+from adamite.torch.distributed import shards
+from adamite.torch.groups import Group, Place, real_name
 
 State: TypeAlias = dict[str, Any]
 
-OUR_KEYS = (*formats.SCALAR_KEYS, *formats.STATE_KEYS)
+CPU = torch.device("cpu")
+_ORDINARY = (Tensor, torch.nn.Parameter)
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = 14  # on every Linux, though the `mmap` module of some Pythons lacks it
 
 
 def order_of(param: Tensor) -> tuple[int, ...]:
     """The axes of the local real view, from outermost to innermost."""
-    order = memory.memory_order(sharding.local(param).stride())
+    order = memory.memory_order(shards.local(param).stride())
     return (*order, len(order)) if param.is_complex() else order
 
 
-def _dtype(param: Tensor, form: Format, key: str) -> torch.dtype:
-    # State as wide as a complex parameter is complex, as in torch. Other state is real.
-    name = form.state[key]
-    dtype: torch.dtype = param.dtype if name == form.weights else getattr(torch, name)
-    return dtype
+def stream_of(param: Tensor, group: Group, where: Place) -> int:
+    return noise.stream(group["seed"], where.number, shards.shard_number(param))
+
+
+@functools.lru_cache(256)
+def _dtypes(weights: torch.dtype, form: Format) -> Mapping[str, torch.dtype]:
+    """State as wide as a complex parameter is complex, as in torch. Other state is real."""
+    return {k: weights if x == form.weights else getattr(torch, x) for k, x in form.arrays.items()}
 
 
 def _zeros(param: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype is param.dtype and type(param) in _ORDINARY and param.nbytes < _HUGE_PAGE:
+        return torch.zeros_like(param)  # the same, sooner
     like = param.detach() if dtype.is_complex else eager.as_real(param.detach())
     tensor = torch.empty_like(like, dtype=dtype)
-    _ask_for_huge_pages(sharding.local(tensor))
+    if tensor.nbytes >= _HUGE_PAGE:
+        _ask_for_huge_pages(shards.local(tensor))
     return tensor.zero_()
 
 
 def _ask_for_huge_pages(tensor: Tensor) -> None:
     """A step streams through the state, so with small pages it misses the TLB every 4 KiB."""
-    if sys.platform == "linux" and tensor.is_cpu and private.is_addressable(tensor):
+    if sys.platform == "linux" and tensor.is_cpu and internals.is_addressable(tensor):
         start = -(-tensor.data_ptr() // _HUGE_PAGE) * _HUGE_PAGE
         length = (tensor.data_ptr() + tensor.nbytes - start) // _HUGE_PAGE * _HUGE_PAGE
         if length > 0:
             advise = ctypes.CDLL(None).madvise
-            advise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+            advise(ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_HUGEPAGE)
 
 
 def _scalar(value: Any, device: torch.device) -> Tensor:
     """Float64, in which t is exact to 2⁵³. Torch's float32 sticks at 2²⁴."""
-    if not isinstance(value, Tensor):
-        return torch.full((), float(value), dtype=torch.float64, device=device)  # with no wait
+    if not isinstance(value, Tensor):  # filled on the device, with no wait
+        return torch.scalar_tensor(float(value), dtype=torch.float64, device=device)
     usual = value.dtype == torch.float64 and value.dim() == 0
     if (usual and value.device == device) or is_shared_count(value):
         return value
@@ -69,35 +78,55 @@ def is_shared_count(value: Any) -> bool:
     return type(value) is Tensor and value.is_cpu and value.is_shared()
 
 
-def is_started(state: Mapping[str, Any]) -> bool:
-    return any(key in state for key in OUR_KEYS)
+class _Inspector:
+    """See `adamite.state.Inspector`."""
 
+    def __init__(self, param: Tensor) -> None:
+        self._param = param
 
-def check(param: Tensor, state: Mapping[str, Any]) -> None:
-    """Raise ValueError unless `state` is whole and has the parameter's shape."""
-    for key in formats.stored_keys(state):
-        value = state[key]
-        if key in formats.SCALAR_KEYS:
-            if not (value.numel() == 1 if isinstance(value, Tensor) else _is_number(value)):
-                raise ValueError(f"{key} is not one number")
-            continue
+    def is_number(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.numel() == 1
+        return isinstance(value, numbers.Real) and math.isfinite(value)
+
+    def dtype(self, key: str, value: Any) -> str:
+        param = self._param
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             raise ValueError(f"{key} is not a dense tensor")
         split = param.is_complex() and not value.is_complex()
         shape = (*param.shape, 2) if split else tuple(param.shape)
         if value.shape != shape:
             raise ValueError(f"{key} has shape {tuple(value.shape)}, where {shape} is needed")
-        allowed = ("int16",) if key in ("moments", "residual") else formats.WEIGHT_TYPES
-        if real_name(value.dtype) not in allowed or value.is_complex() > param.is_complex():
-            raise ValueError(f"{key} can't have the dtype {value.dtype}")
-        if sharding.layout(value) != sharding.layout(param) or (
-            sharding.local(value).shape[: param.dim()] != sharding.local(param).shape
+        if shards.placement(value) != shards.placement(param) or (
+            shards.local(value).shape[: param.dim()] != shards.local(param).shape
         ):
             raise ValueError(f"{key} is not sharded as the parameter is")
+        needlessly_complex = value.is_complex() and not param.is_complex()
+        return str(value.dtype) if needlessly_complex else real_name(value.dtype)
+
+    def number(self, value: Any) -> float | None:
+        return None if isinstance(value, Tensor) and value.is_meta else float(shards.local(value))
+
+    def has_negative(self, value: Tensor) -> bool:
+        return not value.is_meta and bool((shards.local(value).real < 0).any())
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+def check(rule: Rule, param: Tensor, state: Mapping[str, Any], values: bool = False) -> None:
+    """Raise ValueError unless `state` is whole and fits. Reading `values` waits for the device."""
+    shared.check(rule, state, _Inspector(param), values)
+
+
+def started(param: Tensor, form: Format, scalar_device: torch.device) -> State:
+    """Lines 1 to 3."""
+    if torch.is_inference_mode_enabled():  # what it made could be updated in that mode alone
+        with torch.inference_mode(False):
+            return started(param, form, scalar_device)
+    state = {}
+    for name, scalar in form.scalars.items():
+        state[name] = torch.scalar_tensor(scalar.start, dtype=torch.float64, device=scalar_device)
+    for key, dtype in _dtypes(param.dtype, form).items():
+        state[key] = _zeros(param, dtype)
+    return state
 
 
 @torch.inference_mode(False)  # or the state could be updated in that mode alone
@@ -114,33 +143,36 @@ def conformed(
 
     Tensors that already fit are passed on, unless `copy`.
     """
-    if not is_started(state):
-        zeros = {key: _zeros(param, _dtype(param, form, key)) for key in form.state}
-        return {key: _scalar(0.0, scalar_device) for key in form.scalars} | zeros
-    check(param, state)
+    if not shared.is_started(form.rule, state):
+        return started(param, form, scalar_device)
+    check(form.rule, param, state)
+    dtypes = _dtypes(param.dtype, form)
 
     def fits(key: str) -> bool:
-        return key in state and state[key].dtype == _dtype(param, form, key)
+        return key in state and state[key].dtype == dtypes[key]
 
     def taken(key: str) -> Tensor:
         value: Tensor = state[key]
         if value.device == param.device and not copy:
             return value
         new = _zeros(param, value.dtype)
-        sharding.local(new).copy_(sharding.local(value).detach())
+        shards.local(new).copy_(shards.local(value).detach())
         return new
 
     scalars = {key: state[key] for key in form.scalars if key in state}
-    moment_keys = [key for key in form.state if key != "residual"]
-    if all(map(fits, moment_keys)):
-        arrays = {key: taken(key) for key in moment_keys}
-    else:
-        if form.moments == "packed":
-            scalars["ratio_bound"] = rule.ratio_bound(*map(float, group["betas"]))
-        arrays = {key: _zeros(param, _dtype(param, form, key)) for key in moment_keys}
-        _convert(param, state, arrays, form, scalars.get("ratio_bound"), stream)
-    if form.master:
-        arrays["residual"] = taken("residual") if fits("residual") else _zeros(param, torch.int16)
+    converts = not all(map(fits, shared.arrays_of(form.state_codecs)))
+    arrays = {
+        key: taken(key)
+        if fits(key) and (not converts or key in shared.WEIGHT_ARRAYS)
+        else _zeros(param, dtypes[key])
+        for key in form.arrays
+    }
+    if converts:
+        conversion = shared.Conversion(
+            form, state, form.rule.settings({**group, "lr": 0.0}), stream
+        )
+        _convert(param, state, arrays, form, conversion)
+        scalars |= conversion.new_scalars
     scalars = {key: _scalar(value, scalar_device) for key, value in scalars.items()}
     return {key: value.clone() if copy else value for key, value in scalars.items()} | arrays
 
@@ -151,22 +183,11 @@ def _convert(
     old: Mapping[str, Any],
     new: Mapping[str, Tensor],
     form: Format,
-    new_bound: float | None,
-    stream: int,
+    conversion: shared.Conversion,
 ) -> None:
-    old_keys = [key for key in formats.STATE_KEYS if key in old and key != "residual"]
-    tensors = {f"new {key}": sharding.local(value) for key, value in new.items()}
-    tensors |= {key: sharding.local(old[key]).to(param.device) for key in old_keys}
-    old_bound = float(old["ratio_bound"]) if "moments" in old else None
-    keys = noise.keys(eager.Ops, stream, float(old["step"]))
+    tensors = {f"new {key}": shards.local(value) for key, value in new.items()}
+    tensors |= {key: shards.local(old[key]).to(param.device) for key in conversion.reads}
     for index, piece in eager.pieces(tensors, order_of(param), numbered=True):
-        stored = {key: eager.widen(piece[key], form.compute) for key in old_keys}
-        moments = formats.convert(eager.Ops, form, stored, old_bound, new_bound, keys, index)
-        for key, value in moments.items():
+        stored = {key: eager.widen(piece[key], form.compute) for key in conversion.reads}
+        for key, value in conversion(eager.OPS, stored, index).items():
             piece[f"new {key}"].copy_(value)
-
-
-def stale_keys(state: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """What another format left in `state`. Like torch, we keep v_max when AMSGrad is off."""
-    kept = () if "moments" in new else ("max_exp_avg_sq",)
-    return [key for key in OUR_KEYS if key in state and key not in new and key not in kept]

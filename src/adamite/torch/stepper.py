@@ -1,105 +1,98 @@
-"""The course of one ordinary step: find a plan that holds, ask the gate, update."""
+"""The course of one ordinary step: bind the plan, ask the guard, update."""
 
+import functools
 import weakref
+from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
-from typing import Any, get_args
+from typing import Any
+
+from torch import Tensor
 
 from adamite import options
-from adamite import torch_private as private
 from adamite.engines.gpu import streams
-from adamite.torch import capture, choice, jobs, sharding
-from adamite.torch.gate import Gate
-from adamite.torch.plan import Plan
+from adamite.rules import Rule
+from adamite.torch import groups
+from adamite.torch.compat import callers
+from adamite.torch.distributed import norm, shards
+from adamite.torch.gradient_guard import GradientGuard
+from adamite.torch.groups import Group, Place
+from adamite.torch.planning import capture, engine_selection
+from adamite.torch.planning.plan import Plan
+from adamite.torch.protocol import Optimizer
 
-WHOLE_OPTIONS = ("max_grad_norm", "nonfinite", "engine")
+WHOLE_OPTIONS = {**options.GUARD, "engine": engine_selection.OPTION}
 """These are attributes of the optimizer, and not of its groups."""
 
 _params = itemgetter("params")
 
 
-def check_whole_options(optimizer: Any) -> None:
-    options.check_guards(optimizer.max_grad_norm, optimizer.nonfinite)
-    options.check_choice("engine", optimizer.engine, get_args(choice.EngineName))
-
-
-def culprits(optimizer: Any) -> list[str]:
+def culprits(optimizer: Optimizer) -> list[str]:
     """The parameters whose gradients on this rank are not finite."""
     return [
-        jobs.name_of(optimizer.param_groups, where)
-        for param, where in jobs.places(optimizer.param_groups)
-        if param.grad is not None and not sharding.local(param.grad).isfinite().all()
+        groups.name_of(optimizer.param_groups, where)
+        for param, where in groups.places(optimizer.param_groups)
+        if param.grad is not None and not shards.local(param.grad).isfinite().all()
     ]
+
+
+def _places(zero: Any, param_groups: Sequence[Group]) -> list[Place]:
+    if zero is None:
+        return [where for _, where in groups.places(param_groups)]
+    # So that the noise does not depend on the partition.
+    number = {param: n for n, param in enumerate(norm.whole_list(zero))}
+    return [where._replace(number=number[param]) for param, where in groups.places(param_groups)]
 
 
 class Stepper:
     """What an optimizer keeps from one step to the next, apart from its state."""
 
-    def __init__(self) -> None:
-        self.gate = Gate()
-        self.plan: Plan | None = None
-        self._planned_for: tuple[Any, ...] = ()
+    def __init__(self, rule: Rule) -> None:
         # Under ZeRO the optimizer has one rank's parameters, but the norm is that of them all.
-        zero = private.zero_in_construction()
+        zero = callers.zero_in_construction()
         self._zero: Any = None if zero is None else weakref.proxy(zero)
+        self.guard = GradientGuard()
+        self.plan = Plan(rule, functools.partial(_places, self._zero))
+        self._limits: tuple[Any, ...] = ()
+        self._summed: Any = None
 
-    def step(self, optimizer: Any) -> None:
-        state = optimizer.state
+    def step(self, optimizer: Optimizer) -> None:
+        param_groups, plan = optimizer.param_groups, self.plan
         if streams.is_capturing():
-            capture.check(optimizer.param_groups, state, optimizer.nonfinite)
-        only_state = (self._zero is not None or not state) and private.is_state_request()
-        guarded = optimizer.max_grad_norm is not None or optimizer.nonfinite != "propagate"
-        plan = None
+            capture.check(param_groups, optimizer.state, optimizer.nonfinite)
+        only_state = (self._zero is not None or not optimizer.state) and callers.is_state_request()
+        limits = optimizer.max_grad_norm, optimizer.nonfinite
+        guarded = limits != (None, "propagate") and not only_state
+        lists = [*map(_params, param_groups)]
+        params = tuple(chain.from_iterable(lists))
         try:
             try:
-                plan = self._bound_plan(optimizer)
-                plan.configure(optimizer.param_groups)
+                plan.bind(optimizer, params, [*map(len, lists)])
+                if limits != self._limits:
+                    options.check(options.GUARD, dict(zip(options.GUARD, limits, strict=True)))
+                    self._limits = limits
             except Exception:
-                if guarded and not only_state:  # other ranks are waiting for this one's sum
-                    params = [param for param, _ in jobs.places(optimizer.param_groups)]
-                    sharding.excuse(sharding.meshes_of(params), self._zero)
+                if guarded:  # other ranks are waiting for this one's sum
+                    norm.report_failure(shards.meshes_of(params), self._zero)
                 raise
             if only_state:
-                plan.commit(state)
+                plan.commit(optimizer)
                 return
-            self.gate.open()
-            decision = self._decide(optimizer, plan) if guarded else (1.0, None)
+            self.guard.reset()
+            decision = self._decide(optimizer, params) if guarded else (1.0, None)
             if decision is not None:
-                plan.commit(state)
-                self.plan = plan
+                plan.commit(optimizer)
                 plan.update(*decision)
         finally:
-            if plan is not None:
-                plan.release()
+            plan.release()
 
-    def _bound_plan(self, optimizer: Any) -> Plan:
-        param_groups, state = optimizer.param_groups, optimizer.state
-        lists = list(map(_params, param_groups))
-        params = list(chain.from_iterable(lists))
-        outline = (optimizer.engine, optimizer.max_grad_norm, optimizer.nonfinite, *map(len, lists))
-        plan = self.plan if outline == self._planned_for else None
-        if plan is not None and plan.bind(params, param_groups, state):
-            return plan
-        # Once, and before anything can fail: it may take collectives, and ranks differ after it.
-        gradients = sharding.local_gradients(params)
-        if plan is not None and plan.meshes and plan.bind(params, param_groups, state, gradients):
-            return plan
-
-        self.plan, self._planned_for = None, outline
-        check_whole_options(optimizer)
-        for group in param_groups:  # which may have come from torch's optimizer
-            group.update({key: x for key, x in optimizer.defaults.items() if key not in group})
-        wishes = choice.Wishes(optimizer.engine, optimizer.max_grad_norm is not None)
-        places = [where for _, where in jobs.places(param_groups)]
-        if self._zero is not None:  # so that the noise does not depend on the partition
-            number = {param: n for n, param in enumerate(sharding.whole_list(self._zero))}
-            places = [w._replace(number=number[p]) for p, w in jobs.places(param_groups)]
-        return Plan(params, places, param_groups, state, wishes, gradients)
-
-    def _decide(self, optimizer: Any, plan: Plan) -> tuple[Any, Any] | None:
-        # A new plan's sum is worth a wait, because its meshes may not reach every gradient.
-        wait = plan is not self.plan or optimizer.nonfinite == "raise"
-        total, cancel = sharding.global_sum(plan.sums_of_squares(), plan.meshes, self._zero, wait)
-        return self.gate.decide(
+    def _decide(self, optimizer: Optimizer, params: Sequence[Tensor]) -> tuple[Any, Any] | None:
+        parts, meshes = self.plan.sums_of_squares(), self.plan.meshes(params)
+        # A sum over new meshes is worth a wait, because they may not reach every gradient.
+        summed = meshes, parts.keys()
+        wait = summed != self._summed or optimizer.nonfinite == "raise"
+        total, cancel = norm.global_sum(parts, meshes, self._zero, wait)
+        self._summed = meshes, set(parts)
+        return self.guard.decide(
             total, cancel, optimizer.max_grad_norm, optimizer.nonfinite, lambda: culprits(optimizer)
         )

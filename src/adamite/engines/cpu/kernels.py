@@ -6,14 +6,12 @@ the pieces begin depends only on the batch, so results do not depend on the thre
 """
 
 import functools
-import json
 from collections.abc import Callable
 from typing import Any
 
 from numba.extending import intrinsic
 
-from adamite.engines.cpu import spans
-from adamite.engines.cpu.lanes import Code, Lanes
+from adamite.engines.cpu import loops
 from adamite.engines.cpu.native import (
     compile_c_function,
     fetch_add,
@@ -22,33 +20,34 @@ from adamite.engines.cpu.native import (
     types,
     words,
 )
-from adamite.engines.table import GRADIENT, SIZE, START
-from adamite.formats import Format
+from adamite.engines.cpu.vector_ops import Code, Vector
+from adamite.engines.table import SIZE, START
+from adamite.formats import Program
 
 # A job is an array of 8-byte fields. From FINISHED on they are counters, each on a cache line of
 # its own: of the pieces done, then of the pieces taken from each thread's share.
-ROWS, ROW_COUNT, ROW_BYTES, PIECE_SIZE, PIECE_COUNT, GROUPS, SUMS, FPU_MODE = range(8)
+ROWS, ROW_COUNT, ROW_BYTES, PIECE_SIZE, PIECE_COUNT, SETTINGS, SUMS, FPU_MODE = range(8)
 THREADS, CLIP, TOTAL = range(8, 11)
 LINE = 8
 FINISHED, TAKEN = 3 * LINE, 4 * LINE
 
 _SIGNATURE = types.void(types.int64, types.int64, types.int64)
+# Numba passes a kernel's constants only as literals, so a program goes by its digest.
+_PROGRAMS: dict[str, Program] = {}
 
 
-def _traced(emitter: Callable[..., Lanes | None], *parameters: Any) -> Any:
-    """Let Numba code call an emitter of `spans` as f(variant as JSON, row address, (*rest))."""
+def _traced(emitter: Callable[..., Vector | None], *parameters: Any) -> Any:
+    """Let Numba code call an emitter of `loops` as f(a program's digest, row address, (*rest))."""
 
     def typer(_: Any, name: Any, row: Any, rest: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             code = Code(builder)
-            address = Lanes(code, arguments[1], "int64")
+            address = Vector(code, arguments[1], "int64")
             values = [
-                Lanes(code, builder.extract_value(arguments[2], i), kind.name)
+                Vector(code, builder.extract_value(arguments[2], i), kind.name)
                 for i, kind in enumerate(parameters)
             ]
-            form, *flags = json.loads(name.literal_value)
-            row = spans.Row(code, spans.Variant(Format(*form), *flags), address)
-            result = emitter(row, *values)
+            result = emitter(loops.RowReader(code, _PROGRAMS[name.literal_value], address), *values)
             return (code.constant(0, "float64") if result is None else result).value
 
         return types.float64(name, types.int64, types.Tuple(parameters)), emit
@@ -56,20 +55,22 @@ def _traced(emitter: Callable[..., Lanes | None], *parameters: Any) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
-_update = _traced(spans.update, types.int64, types.float64, types.int64, types.int64)
-_advance = _traced(spans.advance, types.int64)
-_sum_of_squares = _traced(spans.sum_of_squares, types.int64, types.int64)
+_update = _traced(loops.update, types.int64, types.float64, types.int64, types.int64)
+_advance = _traced(loops.advance, types.int64)
+_sum_of_squares = _traced(loops.sum_of_squares, types.int64, types.int64)
 
 
 @functools.cache
-def kernel(variant: spans.Variant) -> Any:
-    """The C function `void (int64 thread, int64, job *)` that steps or measures a table.
+def kernel(program: Program, measures: bool = False) -> Any:
+    """The C function `void (int64 thread, int64, job *)` that steps a table.
 
-    The second integer is there to suit torch's thread pool. Any one call finishes the whole job.
+    One that `measures` sums the squares of the gradients instead. The second integer is there to
+    suit torch's thread pool. Any one call finishes the whole job, and a further one does nothing.
     """
-    name, measures = json.dumps(variant), variant.measures
+    name = program.digest
+    _PROGRAMS[name] = program
 
-    def adam(thread: int, _: int, address: int) -> None:
+    def step(thread: int, _: int, address: int) -> None:
         job, numbers = words(address), floats(address)
         callers_mode = swap_fpu_mode(job[FPU_MODE])
         rows, row_bytes, pieces, threads = job[ROWS], job[ROW_BYTES], job[PIECE_COUNT], job[THREADS]
@@ -98,11 +99,10 @@ def kernel(variant: spans.Variant) -> Any:
                 row = words(at)
                 first = begin - row[START] if begin > row[START] else 0
                 last = end - row[START] if end - row[START] < row[SIZE] else row[SIZE]
-                if row[GRADIENT] != 0:
-                    if measures:
-                        total += _sum_of_squares(name, at, (first, last))
-                    else:
-                        _update(name, at, (job[GROUPS], numbers[CLIP], first, last))
+                if measures:
+                    total += _sum_of_squares(name, at, (first, last))
+                else:
+                    _update(name, at, (job[SETTINGS], numbers[CLIP], first, last))
                 at += row_bytes
             if measures:
                 floats(job[SUMS])[piece] = total
@@ -120,10 +120,8 @@ def kernel(variant: spans.Variant) -> Any:
             else:
                 at = rows
                 while at < rows_end:
-                    if words(at)[GRADIENT] != 0:
-                        _advance(name, at, (job[GROUPS],))
+                    _advance(name, at, (job[SETTINGS],))
                     at += row_bytes
         swap_fpu_mode(callers_mode)
 
-    label = "_".join(map(str, (*variant.form, *variant[1:])))
-    return compile_c_function(adam, _SIGNATURE, label)
+    return compile_c_function(step, _SIGNATURE, f"{name}_{measures}")

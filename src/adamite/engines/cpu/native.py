@@ -91,18 +91,10 @@ def has_float16() -> bool:
 
 @functools.cache
 def _build_digest() -> str:
-    """Of everything that goes into a kernel. Numba itself watches only the outermost file."""
-    package = Path(__file__).parents[2]
+    """Of the CPU and all of adamite's source. Numba itself watches only the outermost file."""
     digest = hashlib.sha256(f"{numba.config.CPU_NAME} {_cpu_features()}".encode())
-    for pattern in (
-        "rule.py",
-        "formats/*.py",
-        "engines/table.py",
-        "engines/cpu/*.py",
-        "torch/*watch.py",
-    ):
-        for path in sorted(package.glob(pattern)):
-            digest.update(path.read_bytes())
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
+        digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 
 

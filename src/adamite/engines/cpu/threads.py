@@ -4,13 +4,16 @@ Numba's own threading layers are avoided: GNU OpenMP kills a forked child, `work
 concurrent callers, and starting either can change torch's thread count.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numba
+
+from adamite.interrupts import to_the_end
 
 
 class Pool(NamedTuple):
@@ -44,20 +47,19 @@ def _executor(process: int) -> ThreadPoolExecutor:
 
 
 def _run(kernel: Any, job: int, threads: int) -> None:
-    helpers = []
-    try:
-        for thread in range(1, threads):
-            helpers.append(_executor(os.getpid()).submit(kernel.ctypes, thread, 0, job))
-    except RuntimeError:  # no more threads can be had; the calling one does all that is left
-        pass
-    finally:
-        # Even after an interrupt: a step that has begun is finished before its memory can go.
-        try:
-            kernel.ctypes(0, 0, job)
-        finally:
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
+    helpers: list[Future[None]] = []
+
+    def share_out_and_wait() -> None:
+        # If no more threads can be had, the calling one does all that is left.
+        with contextlib.suppress(RuntimeError):
+            for thread in range(1 + len(helpers), threads):
+                helpers.append(_executor(os.getpid()).submit(kernel.ctypes, thread, 0, job))
+        kernel.ctypes(0, 0, job)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+
+    to_the_end(share_out_and_wait)  # a step that has begun is finished before its memory can go
 
 
 # Waking a sleeping thread through Python takes about 0.1 ms, in which one steps this many elements.

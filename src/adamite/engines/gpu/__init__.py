@@ -1,20 +1,18 @@
 """The GPU engine: two Triton launches over a table of tensors, and no waiting for the device."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.engines.gpu import streams
+from adamite.engines.batch import Batch, Engine, Layout, Request, pointer_obstacle
+from adamite.engines.gpu import launch, streams
 from adamite.engines.gpu.kernels import TILE, WARP, kernels
-from adamite.engines.table import GRADIENT, SIZE, START, Table
-from adamite.rule import Settings
+from adamite.engines.settings import SettingsTable
+from adamite.engines.table import GRADIENT, SIZE, START
 
-_FIELDS = len(Settings._fields)
-_RATE = Settings._fields.index("lr")
 # The inputs are what may change from step to step, in 8-byte words: these two, then each
 # group's settings, then each gradient's address. The first two stand in for tensors.
 _CLIP, _NO_SKIP, _GROUPS = range(3)
@@ -38,61 +36,63 @@ class _Buffers:
         return self._inputs
 
 
-class GpuEngine:
-    """See `adamite.engines.Engine`. Under Triton's interpreter the device is the CPU."""
+class GpuEngine(Engine):
+    """Under Triton's interpreter the device is the CPU."""
 
-    def __init__(self, table: Table, groups: int, device: torch.device) -> None:
-        self.table, self._device = table, device
-        self._kernels = kernels(table.form)
-        # Compiled now, so that a failure comes before any batch has been stepped.
-        with streams.selected(device):
+    @classmethod
+    def obstacle(cls, request: Request) -> str | None:
+        return pointer_obstacle(request, ["cpu", "cuda"]) or launch.obstacle(request.device)
+
+    def __init__(self, batch: Batch[Layout]) -> None:
+        super().__init__(batch)
+        # Narrow state moves so few bytes that exact roots and quotients, each with a branch, would
+        # set the pace. What the quick ones lose is 2⁻¹⁴ of what storing a slot does.
+        exact = not any(codec.narrow for codec in self.format.state_codecs)
+        self._kernels = kernels(self.format.program(), exact)
+        with streams.selected(self.device):
             self._kernels.prepare.load()
             self._kernels.update.load()
 
-        counts = -(-table.rows[:, SIZE] // TILE)
+        counts = -(-batch.table[:, SIZE] // TILE)
         self._tiles = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
-        self._rows = table.rows.copy()
-        self._rows[:, START] = counts.cumsum() - counts  # here in tiles, not elements
-        self._row_bytes = self._rows[0].nbytes
-        self._buffers: streams.PerStream[_Buffers] = streams.PerStream(device)
+        self._first_tiles = counts.cumsum() - counts
+        self._row_bytes = batch.table.strides[0]
+        self.relocate()
 
-        self._gradients_at = _GROUPS + groups * _FIELDS
-        self._inputs = np.zeros(self._gradients_at + len(counts))
+    def relocate(self) -> None:
+        self._rows = self.batch.table.copy()
+        self._rows[:, START] = self._first_tiles
+        self._buffers: streams.PerStream[_Buffers] = streams.PerStream(self.device)
+
+    def configure(self, settings: SettingsTable) -> None:
+        super().configure(settings)
+        self._gradients_at = _GROUPS + settings.numbers.size
+        self._inputs = np.zeros(self._gradients_at + len(self._rows))
         self._inputs[_CLIP] = 1.0
-        self._gradients = self._inputs[self._gradients_at :].view(np.int64)
-        self._on_device: dict[int, Tensor] = {}
-        """The settings that the host can't read without waiting, by their place in the inputs."""
-
-    def configure(self, settings: Sequence[Settings]) -> None:
-        for group, values in enumerate(settings):
-            for field, value in enumerate(values):
-                self._set(_GROUPS + group * _FIELDS + field, value)
-
-    def set_rates(self, rates: Sequence[Any]) -> None:
-        for group, rate in enumerate(rates):
-            self._set(_GROUPS + group * _FIELDS + _RATE, rate)
-
-    def _set(self, place: int, value: Any) -> None:
-        if isinstance(value, Tensor):
-            value = value.detach()
-            if streams.is_resident(value, self._device):
-                # No setting is NaN, so going back to a number always counts as a change.
-                self._on_device[place], self._inputs[place] = value.reshape(()), math.nan
-                return
-        self._on_device.pop(place, None)
-        self._inputs[place] = float(value)
 
     def _send(self) -> tuple[_Buffers, Tensor]:
         buffers = self._buffers.get(
-            lambda: _Buffers(self._rows, self._tiles, self._kernels.note_bytes, self._device)
+            lambda: _Buffers(self._rows, self._tiles, self._kernels.note_bytes, self.device)
         )
-        self._gradients[:] = self.table.rows[:, GRADIENT]
-        return buffers, buffers.send(self._inputs)
+        self._inputs[_GROUPS : self._gradients_at] = self.settings.numbers.ravel()
+        self._inputs[self._gradients_at :].view(np.int64)[:] = self.batch.table[:, GRADIENT]
+        resident = {}
+        for (group, column), value in self.settings.tensors.items():
+            place = _GROUPS + group * len(self.settings.names) + column
+            if isinstance(value, Tensor) and streams.is_resident(value, self.device):
+                # No setting is NaN, so going back to a number always counts as a change.
+                resident[place], self._inputs[place] = value.detach().reshape(()), math.nan
+            else:
+                self._inputs[place] = value.item()
+        inputs = buffers.send(self._inputs)
+        for place, value in resident.items():
+            inputs[place].copy_(value)
+        return buffers, inputs
 
     def sum_of_squares(self) -> Tensor:
-        with streams.selected(self._device):
+        with streams.selected(self.device):
             buffers, inputs = self._send()
-            sums = torch.empty(len(self._tiles), dtype=torch.float64, device=self._device)
+            sums = torch.empty(len(self._tiles), dtype=torch.float64, device=self.device)
             self._kernels.measure(
                 len(self._tiles),
                 *(buffers.rows.data_ptr(), self._row_bytes, buffers.tiles.data_ptr()),
@@ -100,20 +100,18 @@ class GpuEngine:
             )
             return sums.sum()
 
-    def update(self, clip: Any, skip: Any = None) -> None:
-        with streams.selected(self._device):
+    def update(self, clip: Any, skip: Any) -> None:
+        with streams.selected(self.device):
             if not isinstance(clip, Tensor):
                 self._inputs[_CLIP] = clip
             buffers, inputs = self._send()
-            for place, value in self._on_device.items():
-                inputs[place].copy_(value)
             start = inputs.data_ptr()
             clip_at, skip_at = start + 8 * _CLIP, start + 8 * _NO_SKIP
             if isinstance(clip, Tensor):
-                clip = clip.to(self._device, torch.float64)
+                clip = clip.to(self.device, torch.float64)
                 clip_at = clip.data_ptr()
             if skip is not None:
-                skip = skip.to(self._device, torch.bool)
+                skip = skip.to(self.device, torch.bool)
                 skip_at = skip.data_ptr()
 
             rows, notes = (buffers.rows.data_ptr(), self._row_bytes), buffers.notes.data_ptr()

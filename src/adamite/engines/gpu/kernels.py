@@ -1,20 +1,19 @@
-"""The three kernels of a format, each one launch over a whole table.
+"""The three kernels of a program, each one launch over a whole table.
 
 `prepare` has a thread for each tensor. It works out the coefficients in float64, counts the
-step, and leaves a note. `update` has a program for each tile of elements, which reads that note.
-`measure` sums a tile's squared gradients.
+step, and leaves a note. `update` has a Triton program for each tile of elements, which reads that
+note. `measure` sums a tile's squared gradients.
 """
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from adamite import formats
 from adamite.engines import table
+from adamite.engines.gpu.block_ops import Block, Code, Variable
 from adamite.engines.gpu.launch import Kernel
-from adamite.engines.gpu.source import Block, Code, Variable
-from adamite.formats import ITEMSIZE, Format
-from adamite.rule import Settings
+from adamite.formats import ITEMSIZE, Program
+from adamite.formats.program import INDEX
 
 # With four warps a thread has 16 elements: enough that looking up the tensor is a small part of
 # its work, and few enough that several programs fit in a multiprocessor's registers.
@@ -26,14 +25,14 @@ _ACCESS, _VECTOR = 16, 8
 WARP = 32
 
 
-class Row:
+class RowReader:
     """Reads a row of a table, or a block of rows, in the code being written."""
 
-    def __init__(self, code: Code, form: Format, number: Block) -> None:
-        self.code, self.form, self.number = code, form, number
+    def __init__(self, code: Code, program: Program, number: Block) -> None:
+        self.code, self.program, self.number = code, program, number
         self._address = code.arguments["rows"] + number * code.arguments["row_bytes"]
-        self._inner = table.axis_column(len(form.operands), 0)
-        self._slots = {name: slot for slot, name in enumerate(form.operands)}
+        self._inner = table.first_axis_column(program)
+        self._places = {name: place for place, name in enumerate(program.operands)}
 
     def __getitem__(self, column: int | Block) -> Block:
         return self.code.read(self._address + 8 * column, "int64")
@@ -44,15 +43,17 @@ class Row:
 
     def bases(self, gradient: Block) -> dict[str, Block]:
         """Where every operand starts."""
-        others = list(self._slots.items())[1:]
+        others = list(self._places.items())[1:]
         return {"gradient": gradient} | {name: self[table.ADDRESSES + i] for name, i in others}
 
     def is_dense(self, bases: dict[str, Block]) -> Block:
         """Whether these operands have no gaps, and allow the widest accesses."""
         wrong = self[table.AXES] ^ 1
         for name, base in bases.items():
-            stride = self[self._inner + 1 + self._slots[name]]
-            wrong = wrong | (stride ^ ITEMSIZE[self.form.operands[name]]) | (base & (_ACCESS - 1))
+            stride = self[self._inner + 1 + self._places[name]]
+            wrong = (
+                wrong | (stride ^ ITEMSIZE[self.program.operands[name]]) | (base & (_ACCESS - 1))
+            )
         dense: Block = wrong == 0
         return dense
 
@@ -66,8 +67,8 @@ class Row:
 
         In a dense row whole vectors go first. What is left goes an element at a time.
         """
-        code, dtypes = self.code, self.form.operands
-        first = (code.program() - self[table.START]) * TILE
+        code, dtypes = self.code, self.program.operands
+        first = (code.program_id() - self[table.START]) * TILE
         left = self[table.SIZE] - first
         count = code.cast(code.where(left < TILE, left, TILE), "int32")
         # The product comes last, so that the compiler sees that no mask splits a vector.
@@ -91,13 +92,13 @@ class Row:
             done.set(done.get() + _STRIDED)
 
     def _offsets(self, names: Iterable[str], element: Block) -> dict[str, Block]:
-        code, columns = self.code, 1 + len(self._slots)
+        code, columns = self.code, 1 + len(self._places)
         offsets = {name: Variable(code.constant(0, "int64", _STRIDED)) for name in names}
         rest, column = Variable(element), Variable(code.constant(self._inner, "int64"))
 
         def move(steps: Block) -> None:
             for name, offset in offsets.items():
-                offset.set(offset.get() + steps * self[column.get() + (1 + self._slots[name])])
+                offset.set(offset.get() + steps * self[column.get() + (1 + self._places[name])])
 
         # The outermost axis needs no division, which is slow, and most rows have no other.
         with code.while_below(column, self._inner + (self[table.AXES] - 1) * columns):
@@ -110,83 +111,72 @@ class Row:
         return {name: offset.get() for name, offset in offsets.items()}
 
 
-class Note(NamedTuple):
-    """What `prepare` leaves for `update` about one row. Each traced value takes 8 bytes."""
-
-    gradient: Block
-    """An address, or 0 where the row rests or the step is skipped."""
-    dense: Block
-    shared: formats.Uniforms
+# What `prepare` leaves for `update` about one row is a note: the dtype of each of its values, by
+# name. Each takes 8 bytes. Beside the coefficients there are these two.
+_GRADIENT = "@gradient"  # an address, or 0 where the step is skipped
+_DENSE = "@dense"
 
 
-def _map_traced(function: Callable[[Block], Block], tree: Any) -> Any:
-    if isinstance(tree, tuple):
-        return type(tree)(*(_map_traced(function, branch) for branch in tree))
-    return function(tree) if isinstance(tree, Block) else tree
-
-
-def _prepare(form: Format) -> tuple[Code, Note, dict[str, int]]:
-    """Also returns the note, and the offset of each of its values."""
+def _prepare(program: Program) -> tuple[Code, dict[str, str]]:
+    """Also returns the note."""
     parameters = "rows", "row_bytes", "row_count", "gradients", "groups", "clip", "skip", "notes"
     code = Code("adam_prepare", *parameters)
     given = code.arguments
-    number = code.program() * WARP + code.cast(code.lanes(WARP), "int64")
+    number = code.program_id() * WARP + code.cast(code.lanes(WARP), "int64")
     inside = number < given["row_count"]
-    row = Row(code, form, code.where(inside, number, 0))
-    gradient = code.where(inside & (code.read(given["skip"], "int8") == 0), row.gradient(), 0)
-    stepped = gradient != 0
+    row = RowReader(code, program, code.where(inside, number, 0))
+    stepped = inside & (code.read(given["skip"], "int8") == 0)
 
-    count = len(Settings._fields)
-    group = given["groups"] + row[table.GROUP] * (8 * count)
-    settings = Settings(*(code.read(group + 8 * i, "float64") for i in range(count)))
-    homes = {key: row[table.SCALARS[key]] for key in form.scalars}
+    group = given["groups"] + row[table.GROUP] * (8 * len(program.settings))
+    settings = {key: code.read(group + 8 * i, "float64") for i, key in enumerate(program.settings)}
+    homes = {key: row[table.address_column(program, key)] for key in program.scalars}
     scalars = {key: code.read(home, "float64", stepped) for key, home in homes.items()}
     clip = code.read(given["clip"], "float64")
-    note = Note(
-        gradient,
-        code.cast(row.is_dense(row.bases(gradient)), "int32"),
-        formats.uniforms(code, form, settings, scalars, clip, row[table.STREAM]),
-    )
+    inputs = program.inputs(settings, scalars, clip, row[table.STREAM])
 
-    values: dict[str, Block] = {}
-    _map_traced(lambda value: values.setdefault(value.text, value), note)
-    offsets = {text: 8 * place for place, text in enumerate(values)}
+    values = {_GRADIENT: code.where(stepped, row.gradient(), 0)}
+    values[_DENSE] = row.is_dense(row.bases(values[_GRADIENT]))
+    values |= program.coefficients(code, inputs)
     start = given["notes"] + number * (8 * len(values))
-    for text, value in values.items():
-        code.write(start + offsets[text], value, inside)
-    for key, value in formats.advance(settings, scalars).items():
+    for place, value in enumerate(values.values()):
+        code.write(start + 8 * place, code.cast(value, _noted(value.dtype)), inside)
+    for key, value in program.advance(code, inputs).items():
         code.write(homes[key], value, stepped)
-    return code, note, offsets
+    return code, {name: value.dtype for name, value in values.items()}
 
 
-def _row_of_tile(code: Code, form: Format) -> Row:
-    number = code.read(code.arguments["tiles"] + 4 * code.program(), "int32")
-    return Row(code, form, code.cast(number, "int64"))
+def _noted(dtype: str) -> str:
+    return "int32" if dtype == "int1" else dtype
 
 
-def _update(form: Format, written: Note, offsets: dict[str, int]) -> Code:
-    # Narrow moments move so few bytes that exact roots and quotients, each with a branch, would
-    # set the pace. What the quick ones lose is 2⁻¹⁴ of what storing a moment does.
-    exact = form.moments in ("float32", "float64")
+def _row_of_tile(code: Code, program: Program) -> RowReader:
+    number = code.read(code.arguments["tiles"] + 4 * code.program_id(), "int32")
+    return RowReader(code, program, code.cast(number, "int64"))
+
+
+def _update(program: Program, note: dict[str, str], exact: bool) -> Code:
     code = Code("adam_update", "rows", "row_bytes", "tiles", "notes", exact=exact)
-    row = _row_of_tile(code, form)
-    start = code.arguments["notes"] + row.number * (8 * len(offsets))
-    note = _map_traced(lambda value: code.read(start + offsets[value.text], value.dtype), written)
+    row = _row_of_tile(code, program)
+    start = code.arguments["notes"] + row.number * (8 * len(note))
+    noted = {}
+    for place, (name, dtype) in enumerate(note.items()):
+        value = code.read(start + 8 * place, _noted(dtype))
+        noted[name] = value != 0 if dtype == "int1" else value
 
     def visit(pointers: dict[str, Block], index: Block, mask: Block) -> None:
-        stored = {name: code.load(at, form.compute, mask) for name, at in pointers.items()}
-        for name, value in formats.step(code, form, note.shared, index, stored).items():
+        stored = {name: code.load(at, program.compute, mask) for name, at in pointers.items()}
+        for name, value in program.step(code, noted | stored | {INDEX: index}).items():
             code.store(pointers[name], value, mask)
 
-    with code.when(note.gradient != 0):
-        row.walk(row.bases(note.gradient), note.dense != 0, visit)
+    with code.when(noted[_GRADIENT] != 0):
+        row.walk(row.bases(noted[_GRADIENT]), noted[_DENSE], visit)
     return code
 
 
-def _measure(form: Format) -> Code:
+def _measure(program: Program) -> Code:
     """In float64, where no float32 can overflow. No atomics, so the sum is the same each time."""
     code = Code("adam_measure", "rows", "row_bytes", "tiles", "gradients", "sums")
-    row = _row_of_tile(code, form)
+    row = _row_of_tile(code, program)
     bases = {"gradient": row.gradient()}
     total = Variable(code.constant(0, "float64"))
 
@@ -194,9 +184,8 @@ def _measure(form: Format) -> Code:
         g = code.load(pointers["gradient"], "float64", mask)
         total.set(total.get() + code.total(g * g))
 
-    with code.when(bases["gradient"] != 0):
-        row.walk(bases, row.is_dense(bases), visit)
-    code.write(code.arguments["sums"] + 8 * code.program(), total.get())
+    row.walk(bases, row.is_dense(bases), visit)
+    code.write(code.arguments["sums"] + 8 * code.program_id(), total.get())
     return code
 
 
@@ -208,13 +197,14 @@ class Kernels(NamedTuple):
 
 
 @functools.cache
-def kernels(form: Format) -> Kernels:
-    prepare, note, offsets = _prepare(form)
+def kernels(program: Program, exact: bool) -> Kernels:
+    """Unless they are `exact`, they take the GPU's quick float32 roots and quotients."""
+    prepare, note = _prepare(program)
     return Kernels(
         Kernel(prepare, warps=1),
         # Float64 takes two registers an element, so twice the threads share a tile.
-        Kernel(_update(form, note, offsets), warps=8 if form.compute == "float64" else 4),
+        Kernel(_update(program, note, exact), warps=8 if program.compute == "float64" else 4),
         # It reads one operand, not four, so a thread takes more to keep as many bytes in flight.
-        Kernel(_measure(form), warps=2),
-        8 * len(offsets),
+        Kernel(_measure(program), warps=2),
+        8 * len(note),
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from adamite.engines.gpu.source import Code
+from adamite.engines.gpu.block_ops import Code
 
 _OPTIONS = {
     "enable_fp_fusion": False,  # or vectors and lone elements might be fused, and round, unalike

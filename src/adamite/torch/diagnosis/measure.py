@@ -2,17 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from adamite import formats, rule
+from adamite import formats
+from adamite import state as shared_state
 from adamite.engines import eager
-from adamite.formats import packed
-from adamite.torch import sharding
+from adamite.rules import adam
+from adamite.rules.adam import ADAM
+from adamite.torch import groups
 from adamite.torch import state as states
 from adamite.torch.diagnosis.subjects import Subject
+from adamite.torch.distributed import shards
 
 
 class Sums(NamedTuple):
@@ -45,11 +49,12 @@ class Sums(NamedTuple):
 
 def sums(subject: Subject, clip: float) -> Sums:
     """Of this rank's part of a parameter, whose gradient a step multiplies by `clip`."""
-    weights = sharding.local(subject.param).detach()
+    weights = shards.local(subject.param).detach()
     if not _is_readable(subject, weights):
         return Sums()
     state = subject.state
-    tensors = {key: sharding.local(state[key]) for key in formats.STATE_KEYS if key in state}
+    keys = shared_state.stored_arrays(ADAM, state) if shared_state.is_started(ADAM, state) else ()
+    tensors = {key: shards.local(state[key]) for key in keys}
     t = float(state["step"]) if tensors else 0.0
     totals: dict[str, Any] = defaultdict(float)
     totals["state_bytes"] = sum(tensor.nbytes for tensor in tensors.values())
@@ -71,7 +76,7 @@ def sums(subject: Subject, clip: float) -> Sums:
 
 def _is_readable(subject: Subject, weights: Tensor) -> bool:
     """Frozen weights may be offloaded, or quantized as integers or by a class of their own."""
-    plain = type(subject.param) is torch.nn.Parameter or sharding.is_sharded(subject.param)
+    plain = type(subject.param) is torch.nn.Parameter or shards.is_sharded(subject.param)
     floating = weights.is_floating_point() or weights.is_complex()
     return floating and not weights.is_meta and (plain or subject.settings is not None)
 
@@ -87,44 +92,55 @@ def _terms(
     if not t or settings is None:
         return
 
-    dtype = str(subject.param.dtype).removeprefix("torch.")
-    theta = formats.decode_weights(eager.Ops, dtype, stored["weights"], stored.get("residual"))
-    unit = packed.ratio_unit(float(subject.state.get("ratio_bound", 0.0)))
-    m, v = formats.decode_moments(eager.Ops, stored, unit, subject.compute)
-    if subject.amsgrad and "max_exp_avg_sq" in stored:
-        v = torch.maximum(v, stored["max_exp_avg_sq"])
+    theta, m, v = _decoded(subject, stored)
     yield "bad_state", _count_nonfinite(m) + _count_nonfinite(v)
     if subject.resolution == "float16":
         # Torch's float16 flushes v to zero beside a live m. Take the least that v can have been.
-        v = torch.where(v == 0, (m / rule.ratio_bound(settings.beta1, settings.beta2)) ** 2, v)
+        v = torch.where(v == 0, (m / adam.ratio_bound(settings.beta1, settings.beta2)) ** 2, v)
 
     # A schedule can stand at zero, where the step against α still has a meaning.
-    lr = settings.lr or 1.0
-    c = rule.coefficients(settings._replace(lr=lr), t, clip)
-    # With the moments held still, the rule takes its last step again.
-    still = c._replace(scale=0.0, l2=0.0, beta1=1.0, beta2=1.0)
-    last = rule.update(eager.Ops, still, theta, 0.0, m, v)
+    s = SimpleNamespace(**vars(settings) | {"lr": settings.lr or 1.0})
+    rate, eps = adam.corrections(s, t)
+    root = v.sqrt()
+    step = rate * (m / (root + eps))  # the last one, as the moments still show it
     yield "weights_squared", theta.double().square()
-    yield "step_squared", (last.step / lr).square()
+    yield "step_squared", (step / s.lr).square()
 
-    yield "under_eps", (last.root < c.eps).count_nonzero()
+    yield "under_eps", (root < eps).count_nonzero()
     # A live m over a zero √v comes of gradients too small to square. Take them for steady.
-    drive = (m.abs() / last.root).nan_to_num(0.0, posinf=1.0)
+    drive = (m.abs() / root).nan_to_num(0.0, posinf=1.0)
     yield "drive", drive
-    yield "throttled", drive * (c.eps / (last.root + c.eps))
+    yield "throttled", drive * (eps / (root + eps))
 
     if settings.lr:
-        move = (last.step + (1 - c.shrink) * theta).abs()
+        shrink = 1 - s.lr * s.decay
+        move = (step + (1 - shrink) * theta).abs()
         yield "move", move
-        yield "lost", move * (last.theta.to(getattr(torch, subject.resolution)) == theta)
+        yield (
+            "lost",
+            move * ((shrink * theta - step).to(getattr(torch, subject.resolution)) == theta),
+        )
 
     if g is not None:
         # v is at least what this gradient alone makes it, unless the step is yet to come. Then
         # the floor keeps an embedding row's first gradient from being divided by nothing.
-        alone = rule.update(eager.Ops, c, theta, g, 0.0, 0.0)
-        ratio = alone.g / torch.maximum(last.root, alone.root).clamp(min=c.eps)
+        alone = ADAM.apply(eager.OPS, s, t, theta, g, {"exp_avg": 0.0, "exp_avg_sq": 0.0}, clip)
+        ratio = alone.g / torch.maximum(root, alone.state["exp_avg_sq"].sqrt()).clamp(min=eps)
         yield "nonzero_gradient", g.count_nonzero()
-        yield "ratio_squared", ratio.square() * rule.total_weight(settings.beta2, t)
+        yield "ratio_squared", ratio.square() * adam.total_weight(settings.beta2, t)
+
+
+def _decoded(subject: Subject, stored: Mapping[str, Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """θ, m, and the v that the step divides by."""
+    codecs = shared_state.stored_codecs(ADAM, subject.state)
+    scalars = {x.name: float(subject.state[x.name]) for x in formats.scalars_of(ADAM, codecs)}
+    master = shared_state.WEIGHT_ARRAYS.keys() <= stored.keys()
+    codecs.append(formats.weight_codec(groups.real_name(subject.param.dtype), master))
+    values = shared_state.decoded(eager.OPS, codecs, {**stored, **scalars}, subject.compute)
+    v = values["exp_avg_sq"]
+    if subject.settings.amsgrad and "max_exp_avg_sq" in values:
+        v = torch.maximum(v, values["max_exp_avg_sq"])
+    return values["weights"], values["exp_avg"], v
 
 
 def _count_nonfinite(x: Tensor) -> Tensor:

@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 import torch
 
-from adamite.torch import sharding
 from adamite.torch.diagnosis.measure import Sums
 from adamite.torch.diagnosis.subjects import Subject, meshes
+from adamite.torch.distributed import shards
 
 
 def pool(subjects: Sequence[Subject], mine: Sequence[Sums]) -> list[Sums]:
     """Add up the shards and average the replicas. Every rank of the meshes must call."""
-    shares = [sharding.share(subject.param) for subject in subjects]
+    layouts = [shards.shard_layout(subject.param) for subject in subjects]
     totals = list(mine)
     for mesh in meshes(subjects):
         if mesh.get_coordinate() is None:
             raise ValueError("report needs every parameter's mesh to include the calling rank.")
-        # As in `sharding.global_sum`, plain tensors are taken for replicas, so that ranks agree.
-        chosen = [n for n, share in enumerate(shares) if share.mesh in (mesh, None)]
+        # As in `norm.global_sum`, plain tensors are taken for replicas, so that ranks agree.
+        chosen = [n for n, layout in enumerate(layouts) if layout.mesh in (mesh, None)]
         table = torch.tensor(
             [totals[n] for n in chosen], dtype=torch.float64, device=mesh.device_type
         )
         for axis in range(mesh.ndim):
             torch.distributed.all_reduce(table, group=mesh.get_group(axis))
         for n, line in zip(chosen, table.tolist(), strict=True):
-            copies = mesh.size() if shares[n].mesh is None else shares[n].replicas
+            copies = mesh.size() if layouts[n].mesh is None else layouts[n].replicas
             totals[n] = Sums(*(value / copies for value in line))
     return totals

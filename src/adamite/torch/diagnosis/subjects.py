@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from adamite import options
+from adamite import formats, guard
+from adamite import state as shared_state
 from adamite.engines import eager
-from adamite.rule import Settings
-from adamite.torch import groups, jobs, sharding
+from adamite.rules.adam import ADAM
+from adamite.rules.base import Settings
+from adamite.torch import groups
 from adamite.torch import state as states
+from adamite.torch.distributed import norm, shards
 from adamite.torch.optimizer import Adam
+from adamite.torch.planning import examine
 
-# What our options would have to be to describe one of torch's groups.
-_AS_TORCH = {"eps_mode": "paper", "state_bits": None, "seed": 0}
+# Our options at their defaults describe one of torch's groups.
+_DEFAULTS = {name: option.default for name, option in groups.declared(ADAM).items()}
 
 
 class Subject(NamedTuple):
@@ -24,12 +28,11 @@ class Subject(NamedTuple):
 
     name: str
     param: Tensor
-    settings: Settings | None = None
+    settings: Settings = None
     """As plain numbers. None if the optimizer does not hold the parameter."""
     gradient: Tensor | None = None
     """This rank's part."""
     state: Mapping[str, Any] = {}
-    amsgrad: bool = False
     to_nearest: bool = False
     """Whether new weights are rounded to the nearest of their dtype, as torch's are."""
 
@@ -64,9 +67,9 @@ def gather(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> list[Sub
             "Put several modules in a ModuleDict, or loose parameters in a ParameterDict."
         )
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-    held = dict(jobs.places(optimizer.param_groups))
+    held = dict(groups.places(optimizer.param_groups))
     strays = {
-        param: f"param_groups[{where.group}][{where.place}]"
+        param: f"param_groups[{where.group}][{where.position}]"
         for param, where in held.items()
         if param not in names
     }
@@ -78,9 +81,9 @@ def gather(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> list[Sub
 
 
 def _check_resharded(left_out: Mapping[Tensor, str], strays: Sequence[Tensor]) -> None:
-    shapes = {param.shape for param in strays if sharding.is_sharded(param)}
+    shapes = {param.shape for param in strays if shards.is_sharded(param)}
     for param, name in left_out.items():
-        if param.requires_grad and param.shape in shapes and not sharding.is_sharded(param):
+        if param.requires_grad and param.shape in shapes and not shards.is_sharded(param):
             raise ValueError(
                 f"The model holds a gathered copy of {name!r} in place of the optimizer's shard, "
                 "as FSDP2 leaves it after a forward pass with no backward. Call model.reshard() "
@@ -90,31 +93,33 @@ def _check_resharded(left_out: Mapping[Tensor, str], strays: Sequence[Tensor]) -
 
 def _held(name: str, param: Tensor, optimizer: torch.optim.Optimizer, number: int) -> Subject:
     group, theirs = optimizer.param_groups[number], not isinstance(optimizer, Adam)
-    settings = Settings(*map(float, groups.settings(group | _AS_TORCH if theirs else group)))
+    settings = formats.as_floats(groups.settings(ADAM, _DEFAULTS | group))
     state = optimizer.state.get(param, {})  # indexing a defaultdict would add an entry
-    gradient = sharding.local_gradient(param, param.grad)
+    gradient = shards.local_gradient(param, param.grad)
     try:
         if gradient is not None:
-            gradient = jobs.usable_gradient(param, gradient, differentiable=False)
-        if states.is_started(state):
-            states.check(param, state)
+            gradient = examine.usable_gradient(param, gradient.detach())
+        if shared_state.is_started(ADAM, state):
+            states.check(ADAM, param, state)
     except ValueError as error:
         raise ValueError(f"Can't report on parameter {name!r}: {error}.") from None
-    return Subject(name, param, settings, gradient, state, group["amsgrad"], theirs)
+    return Subject(name, param, settings, gradient, state, theirs)
 
 
 def clip_factor(optimizer: torch.optim.Optimizer, subjects: Sequence[Subject]) -> float:
     """What a step multiplies the present gradients by. Our clipping never writes to them."""
     if not isinstance(optimizer, Adam) or optimizer.max_grad_norm is None:
         return 1.0
-    parts: dict[sharding.Share, float] = defaultdict(float)
+    parts: dict[shards.ShardLayout, float] = defaultdict(float)
     for subject in subjects:
         if subject.gradient is not None:
-            parts[sharding.share(subject.param)] += float(eager.sum_of_squares([subject.gradient]))
-    norm = float(sharding.global_sum(parts, meshes(subjects))[0]) ** 0.5
+            parts[shards.shard_layout(subject.param)] += float(
+                eager.sum_of_squares([subject.gradient])
+            )
+    total = float(norm.global_sum(parts, meshes(subjects))[0]) ** 0.5
     # One bad gradient has its own finding, and should not spoil the figures of the rest.
-    return options.clip_factor(norm, optimizer.max_grad_norm) if math.isfinite(norm) else 1.0
+    return guard.clip_factor(total, optimizer.max_grad_norm) if math.isfinite(total) else 1.0
 
 
 def meshes(subjects: Sequence[Subject]) -> list[Any]:
-    return sharding.meshes_of([subject.param for subject in subjects])
+    return shards.meshes_of([subject.param for subject in subjects])

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from adamite.torch import choice, jobs
+from adamite.torch import groups
 from adamite.torch.groups import Group
+from adamite.torch.planning import engine_selection
 
 
 def check(param_groups: Sequence[Group], state: Mapping[Tensor, Any], nonfinite: str) -> None:
@@ -22,11 +23,11 @@ def _obstacle(
         return "param_groups' capturable is False; pass capturable=True"
     if nonfinite == "raise":
         return 'nonfinite="raise" has to wait for the device; use "skip"'
-    for param, where in jobs.places(param_groups):
+    for param, where in groups.places(param_groups):
         if param.grad is None:
             continue
-        name, step = jobs.name_of(param_groups, where), state.get(param, {}).get("step")
-        if not choice.on_gpu(param):
+        name, step = groups.name_of(param_groups, where), state.get(param, {}).get("step")
+        if not engine_selection.on_gpu(param):
             return f"{name} is on {param.device}; give it an optimizer of its own"
         if not isinstance(step, Tensor) or step.device != param.device:
             return (

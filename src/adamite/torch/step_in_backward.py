@@ -4,17 +4,22 @@ import functools
 import threading
 import weakref
 from collections import defaultdict
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from adamite import torch_private as private
 from adamite.engines.gpu import streams
-from adamite.torch import capture, choice, groups, jobs, sharding, stepper
-from adamite.torch.jobs import Place
-from adamite.torch.plan import Plan
+from adamite.rules import Rule
+from adamite.torch import groups
+from adamite.torch.compat import internals
+from adamite.torch.distributed import shards
+from adamite.torch.groups import Place
+from adamite.torch.planning import capture
+from adamite.torch.planning.plan import Plan
+from adamite.torch.protocol import Optimizer
 
 _REFUSAL = "Can't step during backward"
 
@@ -30,34 +35,34 @@ class _NoScaler:
         )
 
 
-@private.outside_compiler
+@internals.outside_compiler
 def _call(reference: weakref.WeakMethod[Any], param: Tensor) -> None:
     if method := reference():
         method(param)
 
 
 class StepInBackward:
-    """What `Adam.step_in_backward` returns. `remove()`, or the end of a `with` block, ends it."""
+    """What `step_in_backward` returns. `remove()`, or the end of a `with` block, ends it."""
 
-    def __init__(self, optimizer: Any, lock: threading.RLock) -> None:
-        self._optimizer, self._lock = optimizer, lock
+    def __init__(self, optimizer: Optimizer, rule: Rule, lock: threading.RLock) -> None:
+        self._optimizer, self._rule, self._lock = optimizer, rule, lock
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._places: dict[Tensor, list[Place]] = {}
         self._plans: dict[Tensor, Plan] = {}
-        self._engine = optimizer.engine
+        self._values = itemgetter(*groups.declared(rule))
         # Of the iteration in progress: who has been stepped, and with what options.
         self._stepped: set[Tensor] = set()
         self._used: dict[int, Any] = {}
         self.active = True
         self._follow_groups()
-        private.answer_scaler(optimizer, _NoScaler())
+        internals.answer_scaler(optimizer, _NoScaler())
 
     def remove(self) -> None:
         """Go back to the ordinary step."""
         with self._lock:
             if self.active:
                 self.active = False
-                private.answer_scaler(self._optimizer, False)
+                internals.answer_scaler(self._optimizer, False)
                 for hook in self._hooks.values():
                     hook.remove()
                 self._hooks, self._places, self._plans, self._stepped = {}, {}, {}, set()
@@ -71,7 +76,7 @@ class StepInBackward:
     def _follow_groups(self) -> None:
         """Hook the parameters that train now: groups grow, and layers are unfrozen."""
         places = defaultdict(list)
-        for param, where in jobs.places(self._optimizer.param_groups):
+        for param, where in groups.places(self._optimizer.param_groups):
             if param.requires_grad:
                 places[param].append(where)
         if places == self._places:
@@ -101,7 +106,7 @@ class StepInBackward:
             distributed.is_available()
             and distributed.is_initialized()
             and distributed.get_world_size() > 1
-            and not sharding.is_sharded(param)
+            and not shards.is_sharded(param)
         ):
             cause = (
                 f"{self._name(where)} is a plain tensor in a job of several ranks, so it would be "
@@ -113,15 +118,14 @@ class StepInBackward:
         raise RuntimeError(f"{_REFUSAL}: {cause}, or use the ordinary step.")
 
     def _name(self, where: Place) -> str:
-        return jobs.name_of(self._optimizer.param_groups, where)
+        return groups.name_of(self._optimizer.param_groups, where)
 
     def _options(self, number: int) -> Any:
-        group = self._optimizer.param_groups[number]
-        return groups.rate(group), groups.numbers(group), groups.structure(group)
+        return self._values(self._optimizer.param_groups[number])
 
     def _stands(self, param: Tensor, where: Place) -> bool:
         try:
-            return self._optimizer.param_groups[where.group]["params"][where.place] is param
+            return self._optimizer.param_groups[where.group]["params"][where.position] is param
         except IndexError:
             return False
 
@@ -149,24 +153,15 @@ class StepInBackward:
 
     def _step(self, param: Tensor, places: list[Place]) -> None:
         optimizer = self._optimizer
-        param_groups, params = optimizer.param_groups, [param] * len(places)
+        param_groups, params = optimizer.param_groups, (param,) * len(places)
         if streams.is_capturing():
             capture.check(param_groups, optimizer.state, optimizer.nonfinite)
-        if optimizer.engine != self._engine:
-            stepper.check_whole_options(optimizer)
-            self._engine, self._plans = optimizer.engine, {}
-        # A plan looks through all the state that it is given.
-        state = {param: optimizer.state[param]} if param in optimizer.state else {}
-        gradients = sharding.local_gradients(params)
-        plan = self._plans.pop(param, None)
-        if plan is None or not plan.bind(params, param_groups, state, gradients):
-            wishes = choice.Wishes(self._engine, clips=False)
-            plan = Plan(params, places, param_groups, state, wishes, gradients)
+        if param not in self._plans:
+            self._plans[param] = Plan(self._rule, lambda _: places)
+        plan = self._plans[param]
         try:
-            plan.configure(param_groups)
-            plan.commit(state)
-            optimizer.state.update(state)
-            self._plans[param] = plan
+            plan.bind(optimizer, params, [len(places)])
+            plan.commit(optimizer)
             plan.update()
         finally:
             plan.release()
@@ -180,7 +175,7 @@ class StepInBackward:
                 f"{_REFUSAL}: the learning rate or another option changed between backward() and "
                 "step(), when the weights had already moved. Set it before backward()."
             )
-        left = [x for x in jobs.places(self._optimizer.param_groups) if x[0].grad is not None]
+        left = [x for x in groups.places(self._optimizer.param_groups) if x[0].grad is not None]
         for param, where in left:
             if param in stepped:
                 raise RuntimeError(

@@ -1,7 +1,7 @@
 """Values whose operators write Triton source, so that plain Python becomes a GPU kernel.
 
-The rule and the formats are run once on these. Every constant is given its type, and nothing
-is used that would mean one thing in Triton's interpreter and another on a GPU.
+A program is replayed on these. Every constant is given its type, and nothing is used
+that would mean one thing in Triton's interpreter and another on a GPU.
 """
 
 import math
@@ -57,7 +57,8 @@ class Block:
         # Triton has no pow that its interpreter can run. Powers are of betas, in float64, and
         # for a base from 0 to 1 this is within about 2⁻⁵³ of the truth, as pow is.
         base, power = self.code.match(self, power)
-        return self.code.let(f"tl.exp({power} * tl.log({base}))", self.dtype)
+        result = self.code.let(f"tl.exp({power} * tl.log({base}))", self.dtype)
+        return self.code.where(power == 0, 1.0, result)
 
     def __bool__(self) -> bool:
         raise TypeError("A traced value is not known until the kernel runs: use ops.where.")
@@ -78,7 +79,7 @@ class Variable:
 
 
 class Code:
-    """The kernel being written: the `ops` of the formats, and memory access and control flow.
+    """The kernel being written: an `Ops`, and memory access and control flow.
 
     Its parameters are all 64-bit integers, so that Triton has nothing to specialise on. Unless
     it is `exact`, float32 roots and quotients may be 2 units off in the last place on a GPU.
@@ -129,8 +130,8 @@ class Code:
         x, y = self.match(x, y)
         return self.let(f"tl.where({condition}, {x}, {y})", x.dtype)
 
-    def full_like(self, x: Block, number: float) -> Block:
-        return self.constant(number, x.dtype)
+    def full_like(self, x: Block, value: Any) -> Block:
+        return self.match(x, value)[1]
 
     def bits(self, x: Block) -> Block:
         return self.let(f"{x}.to(tl.int32, bitcast=True)", "int32")
@@ -141,7 +142,7 @@ class Code:
     def cast(self, x: Block, dtype: str) -> Block:
         return x if x.dtype == dtype else self.let(f"{x}.to(tl.{dtype})", dtype)
 
-    def program(self) -> Block:
+    def program_id(self) -> Block:
         return self.let("tl.program_id(0).to(tl.int64)", "int64")
 
     def lanes(self, width: int) -> Block:
@@ -172,7 +173,7 @@ class Code:
         self.store(self.pointer(address, x.dtype), x, mask)
 
     def load(self, pointer: Block, compute: str, mask: Block) -> Block:
-        """Read an operand, and widen it as the formats expect. Masked elements are zero."""
+        """Read an operand, and widen it as codecs expect. Masked elements are zero."""
         if pointer.dtype not in ("int16", "bfloat16"):
             return self.cast(self._fetch(pointer, pointer.dtype, mask), compute)
         words = self.cast(self._fetch(pointer, "int16", mask), "int32")

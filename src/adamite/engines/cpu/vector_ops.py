@@ -1,6 +1,6 @@
 """Values whose operators emit LLVM instructions, so that plain Python becomes vector code.
 
-The rule and the formats are run once on these while Numba compiles a kernel. Vectors are
+A program is replayed on these while Numba compiles a kernel. Vectors are
 explicit, so nothing rests on the auto-vectoriser. No fast-math flag is set, and multiply-adds are
 fused here and not at LLVM's choice, so a vector and a lone element agree to the bit.
 """
@@ -27,8 +27,8 @@ def _type(dtype: str, width: int) -> Any:
     return _TYPES[dtype] if width == 1 else ir.VectorType(_TYPES[dtype], width)
 
 
-def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[..., "Lanes"]:
-    def method(self: "Lanes", other: Any) -> "Lanes":
+def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[..., "Vector"]:
+    def method(self: "Vector", other: Any) -> "Vector":
         a, b = self.code.match(*((other, self) if reflected else (self, other)))
         emit = getattr(self.code.builder, on_floats if a.is_float else on_integers)
         return a.like(emit(a.value, b.value))
@@ -37,7 +37,7 @@ def _operator(on_floats: str, on_integers: str, reflected: bool = False) -> Call
 
 
 def _comparison(sign: str) -> Callable[..., Any]:
-    def method(self: "Lanes", other: Any) -> "Lanes":
+    def method(self: "Vector", other: Any) -> "Vector":
         a, b = self.code.match(self, other)
         builder = self.code.builder
         on_floats = builder.fcmp_unordered if sign == "!=" else builder.fcmp_ordered
@@ -47,30 +47,30 @@ def _comparison(sign: str) -> Callable[..., Any]:
     return method
 
 
-class Lanes:
+class Vector:
     """`width` values of one type. A width of 1 is a scalar, and spreads to meet a vector."""
 
     def __init__(self, code: "Code", value: Any, dtype: str, width: int = 1) -> None:
         self.code, self.value, self.dtype, self.width = code, value, dtype, width
         self.is_float = dtype.startswith("float")
-        self._factors: tuple[Lanes, Any] | None = None
+        self._factors: tuple[Vector, Any] | None = None
 
-    def like(self, value: Any, dtype: str | None = None) -> "Lanes":
-        return Lanes(self.code, value, dtype or self.dtype, self.width)
+    def like(self, value: Any, dtype: str | None = None) -> "Vector":
+        return Vector(self.code, value, dtype or self.dtype, self.width)
 
-    def __mul__(self, other: Any) -> "Lanes":
+    def __mul__(self, other: Any) -> "Vector":
         product = _operator("fmul", "mul")(self, other)
         product._factors = (self, other) if self.is_float else None
         return product
 
-    def __add__(self, other: Any) -> "Lanes":
+    def __add__(self, other: Any) -> "Vector":
         for product, addend in ((self, other), (other, self)):
-            if isinstance(product, Lanes) and product._factors:
+            if isinstance(product, Vector) and product._factors:
                 return self.code.call("fmuladd", *product._factors, addend)
         return _operator("fadd", "add")(self, other)
 
-    def __sub__(self, other: Any) -> "Lanes":
-        if self._factors and isinstance(other, Lanes):
+    def __sub__(self, other: Any) -> "Vector":
+        if self._factors and isinstance(other, Vector):
             return self + other.like(self.code.builder.fneg(other.value))
         return _operator("fsub", "sub")(self, other)
 
@@ -88,13 +88,14 @@ class Lanes:
     __lt__ = _comparison("<")
     __le__ = _comparison("<=")
     __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
     __eq__ = _comparison("==")
     __ne__ = _comparison("!=")
 
-    def __abs__(self) -> "Lanes":
+    def __abs__(self) -> "Vector":
         return self.code.call("fabs", self)
 
-    def __pow__(self, power: Any) -> "Lanes":
+    def __pow__(self, power: Any) -> "Vector":
         if isinstance(power, float) and power == 0.5:
             return self.code.sqrt(self)
         return self.code.call("pow", self, power)
@@ -106,48 +107,48 @@ class Lanes:
 class Variable:
     """A value that changes in a loop."""
 
-    def __init__(self, initial: Lanes) -> None:
+    def __init__(self, initial: Vector) -> None:
         self._initial, self._builder = initial, initial.code.builder
         self._slot = cgutils.alloca_once_value(self._builder, initial.value)
 
-    def get(self) -> Lanes:
+    def get(self) -> Vector:
         return self._initial.like(self._builder.load(self._slot))
 
-    def set(self, new: Lanes) -> None:
+    def set(self, new: Vector) -> None:
         self._builder.store(new.value, self._slot)
 
 
 class Code:
-    """The function being emitted: the `ops` of the formats, and memory access and loops."""
+    """The function being emitted: an `Ops`, and memory access and loops."""
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
 
-    def constant(self, number: Any, dtype: str, width: int = 1) -> Lanes:
+    def constant(self, number: Any, dtype: str, width: int = 1) -> Vector:
         kind = float if dtype.startswith("float") else int
         numbers = number if isinstance(number, list) else [kind(number)] * width
         value = ir.Constant(_type(dtype, width), numbers if width > 1 else numbers[0])
-        return Lanes(self, value, dtype, width)
+        return Vector(self, value, dtype, width)
 
-    def spread(self, x: Lanes, width: int) -> Lanes:
+    def spread(self, x: Vector, width: int) -> Vector:
         if x.width == width:
             return x
         blank = ir.Constant(_type(x.dtype, width), ir.Undefined)
         first = self.builder.insert_element(blank, x.value, self.constant(0, "int32").value)
         value = self.builder.shuffle_vector(first, blank, self.constant(0, "int32", width).value)
-        return Lanes(self, value, x.dtype, width)
+        return Vector(self, value, x.dtype, width)
 
-    def match(self, *values: Any, width: int = 1) -> list[Lanes]:
+    def match(self, *values: Any, width: int = 1) -> list[Vector]:
         """Bring numbers and traced values to one type and width."""
-        traced = [x for x in values if isinstance(x, Lanes)]
+        traced = [x for x in values if isinstance(x, Vector)]
         (dtype,) = {x.dtype for x in traced}
         width = max(width, *(x.width for x in traced))
         return [
-            self.spread(x, width) if isinstance(x, Lanes) else self.constant(x, dtype, width)
+            self.spread(x, width) if isinstance(x, Vector) else self.constant(x, dtype, width)
             for x in values
         ]
 
-    def call(self, intrinsic: str, *values: Any) -> Lanes:
+    def call(self, intrinsic: str, *values: Any) -> Vector:
         arguments = self.match(*values)
         first = arguments[0]
         suffix = (f"v{first.width}" if first.width > 1 else "") + first.dtype.replace("loat", "")
@@ -157,32 +158,29 @@ class Code:
         )
         return first.like(self.builder.call(function, [x.value for x in arguments]))
 
-    def sqrt(self, x: Lanes) -> Lanes:
+    def sqrt(self, x: Vector) -> Vector:
         return self.call("sqrt", x)
 
-    def maximum(self, x: Lanes, y: Lanes) -> Lanes:
-        larger: Lanes = self.where((x > y) | (x != x), x, y)
-        return larger
+    def maximum(self, x: Vector, y: Vector) -> Vector:
+        return self.where((x > y) | (x != x), x, y)
 
-    def where(self, condition: Lanes | bool, x: Any, y: Any) -> Any:
-        if isinstance(condition, bool):
-            return x if condition else y
-        x, y = self.match(x, y, width=condition.width)
-        return x.like(self.builder.select(condition.value, x.value, y.value))
+    def where(self, condition: Vector, x: Any, y: Any) -> Vector:
+        a, b = self.match(x, y, width=condition.width)
+        return a.like(self.builder.select(condition.value, a.value, b.value))
 
-    def full_like(self, x: Lanes, number: float) -> Lanes:
-        return self.constant(number, x.dtype, x.width)
+    def full_like(self, x: Vector, value: Any) -> Vector:
+        return self.match(x, value)[1]
 
-    def _reinterpret(self, x: Lanes, dtype: str) -> Lanes:
+    def _reinterpret(self, x: Vector, dtype: str) -> Vector:
         return x.like(self.builder.bitcast(x.value, _type(dtype, x.width)), dtype)
 
-    def bits(self, x: Lanes) -> Lanes:
+    def bits(self, x: Vector) -> Vector:
         return self._reinterpret(x, "int32")
 
-    def from_bits(self, x: Lanes) -> Lanes:
+    def from_bits(self, x: Vector) -> Vector:
         return self._reinterpret(x, "float32")
 
-    def cast(self, x: Lanes, dtype: str) -> Lanes:
+    def cast(self, x: Vector, dtype: str) -> Vector:
         if x.dtype == dtype:
             return x
         wider = int(dtype[-2:]) > int(x.dtype[-2:])
@@ -194,21 +192,21 @@ class Code:
             instruction = "sext" if wider else "trunc"
         return x.like(getattr(self.builder, instruction)(x.value, _type(dtype, x.width)), dtype)
 
-    def read(self, address: Lanes, dtype: str, width: int = 1) -> Lanes:
+    def read(self, address: Vector, dtype: str, width: int = 1) -> Vector:
         pointer = self.builder.inttoptr(address.value, _type(dtype, width).as_pointer())
-        return Lanes(self, self.builder.load(pointer, align=1), dtype, width)
+        return Vector(self, self.builder.load(pointer, align=1), dtype, width)
 
-    def write(self, address: Lanes, x: Lanes) -> None:
+    def write(self, address: Vector, x: Vector) -> None:
         pointer = self.builder.inttoptr(address.value, x.value.type.as_pointer())
         self.builder.store(x.value, pointer, align=1)
 
-    def scratch(self, size: int) -> Lanes:
+    def scratch(self, size: int) -> Vector:
         """The address of so many bytes on the stack, at the start of a cache line."""
         slot = cgutils.alloca_once(self.builder, ir.ArrayType(cgutils.int8_t, size))
         slot.align = 64
-        return Lanes(self, self.builder.ptrtoint(slot, _TYPES["int64"]), "int64")
+        return Vector(self, self.builder.ptrtoint(slot, _TYPES["int64"]), "int64")
 
-    def prefetch(self, address: Lanes) -> None:
+    def prefetch(self, address: Vector) -> None:
         """A hint, which is harmless at any address."""
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
         function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
@@ -216,18 +214,18 @@ class Code:
         pointer = self.builder.inttoptr(address.value, cgutils.voidptr_t)
         self.builder.call(function, [pointer, *read_keep_data])
 
-    def shuffle(self, x: Lanes, y: Lanes, picks: Iterable[int]) -> Lanes:
-        """Lanes of x and then y, by their numbers."""
+    def shuffle(self, x: Vector, y: Vector, picks: Iterable[int]) -> Vector:
+        """The lanes of x and then y, by their numbers."""
         numbers = list(picks)
         mask = self.constant(numbers, "int32", len(numbers))
-        return Lanes(
+        return Vector(
             self, self.builder.shuffle_vector(x.value, y.value, mask.value), x.dtype, mask.width
         )
 
     def load(
-        self, address: Lanes, dtype: str, width: int, compute: str, paired: bool = False
-    ) -> Lanes:
-        """Read an operand, and widen it as the formats expect.
+        self, address: Vector, dtype: str, width: int, compute: str, paired: bool = False
+    ) -> Vector:
+        """Read an operand, and widen it as codecs expect.
 
         `paired` 16-bit values come as the even elements and then the odd ones. Read as 32-bit
         words, they are split by a shift and a mask, with no shuffle between lanes.
@@ -241,7 +239,7 @@ class Code:
             high = self.cast(self.read(address, "int16", width), "int32") << 16
         return high >> 16 if dtype == "int16" else self.cast(self.from_bits(high), compute)
 
-    def store(self, address: Lanes, dtype: str, x: Lanes, paired: bool = False) -> None:
+    def store(self, address: Vector, dtype: str, x: Vector, paired: bool = False) -> None:
         if dtype not in ("int16", "bfloat16"):
             self.write(address, self.cast(x, dtype))
             return
@@ -253,16 +251,16 @@ class Code:
         even, odd = (self.shuffle(high, high, range(at, at + half)) for at in (0, half))
         self.write(address, ((even >> 16) & 0xFFFF) | (odd & -0x10000))
 
-    def any_nan(self, x: Lanes) -> Lanes:
+    def any_nan(self, x: Vector) -> Vector:
         half = x.width // 2
         low, high = (self.shuffle(x, x, range(at, at + half)).value for at in (0, half))
         mask = self.builder.bitcast(self.builder.fcmp_unordered("uno", low, high), ir.IntType(half))
-        return Lanes(self, self.builder.icmp_unsigned("!=", mask, mask.type(0)), "bool")
+        return Vector(self, self.builder.icmp_unsigned("!=", mask, mask.type(0)), "bool")
 
-    def total(self, x: Lanes) -> Lanes:
+    def total(self, x: Vector) -> Vector:
         """The sum of the lanes, in a fixed order."""
         lanes = [
-            Lanes(self, self.builder.extract_element(x.value, _TYPES["int32"](i)), x.dtype)
+            Vector(self, self.builder.extract_element(x.value, _TYPES["int32"](i)), x.dtype)
             for i in range(x.width)
         ]
         while len(lanes) > 1:
@@ -271,11 +269,11 @@ class Code:
         return lanes[0]
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Lanes]) -> Iterator[Callable[[Lanes], None]]:
+    def repeat(self, condition: Callable[[], Vector]) -> Iterator[Callable[[Vector], None]]:
         """A while loop round the code that the block emits. It gives a rarely taken "break if"."""
         test, body, end = (self.builder.append_basic_block() for _ in range(3))
 
-        def leave_if(rare: Lanes) -> None:
+        def leave_if(rare: Vector) -> None:
             onward = self.builder.append_basic_block()
             self.builder.cbranch(rare.value, end, onward).set_weights([1, 10_000])
             self.builder.position_at_end(onward)

@@ -1,0 +1,240 @@
+"""The optimizer for NumPy arrays, for any rule."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from adamite import formats, guard, locks, options, rule_checks
+from adamite.arrays import state as states
+from adamite.arrays import tree
+from adamite.arrays.addresses import as_real
+from adamite.arrays.leaf import Leaf, check_parameter, describe, format_of
+from adamite.arrays.plan import Plan, Storage
+from adamite.arrays.tree import Tree
+from adamite.engines import SettingsTable
+from adamite.formats import noise
+from adamite.options import Options, Snapshot
+from adamite.rules.base import Rule, Settings
+
+Rate: TypeAlias = float | Callable[[int], float]
+
+_TRANSIENT = ("_lock", "_values", "_setup", "_plan", "_rate")
+
+
+class _Setup(NamedTuple):
+    """What follows from the options, apart from the rate."""
+
+    snapshot: Snapshot
+    table: SettingsTable
+    storages: Sequence[Storage]
+    """Their state becomes the optimizer's only when a step is taken."""
+
+
+class RuleOptimizer:
+    """An optimizer for a rule of your own, on arrays that it updates in place as `Adam` does.
+
+    Args:
+        params: An array, or nested lists, tuples and dicts of arrays.
+        rule: An instance of a subclass of `adamite.rules.Rule`.
+        given: The rule's own options; `decoupled_weight_decay`; and `lr`, `weight_decay`,
+            `maximize`, `max_grad_norm`, `nonfinite`, `state_bits` and `seed`, as in `Adam`. They
+            become attributes.
+
+    >>> class Descent(Rule):
+    ...     def update(self, ops, s, t, theta, g, state):
+    ...         return s.lr * g, {}
+    >>> theta = np.array([5.0])
+    >>> RuleOptimizer(theta, Descent(), lr=0.1).step(2 * theta)
+    >>> theta
+    array([4.])
+    """
+
+    _rule: Rule
+    _fixed: Options = {"master_weights": False}
+    """The options that this class does not offer."""
+    lr: Rate
+    max_grad_norm: float | None
+    nonfinite: options.Nonfinite
+
+    def __init__(self, params: Tree, rule: Rule, **given: Any) -> None:
+        self._rule = rule_checks.accept(rule)
+        given = {"nonfinite": "raise", **given}
+        vars(self).update(options.with_defaults(self._declared(), given, rule.name))
+        self._set_up(params)
+
+    def _declared(self) -> dict[str, options.Option]:
+        every = {**self._rule.all_options, **options.STORAGE, **options.NOISE, **options.GUARD}
+        return {name: option for name, option in every.items() if name not in self._fixed}
+
+    def _saved_options(self) -> list[str]:
+        return [
+            name for name in (*self._rule.all_options, *options.NOISE) if name not in self._fixed
+        ]
+
+    def _options(self) -> dict[str, Any]:
+        return {**{name: getattr(self, name) for name in self._declared()}, **self._fixed}
+
+    def _set_up(self, params: Tree) -> None:
+        """The options must be attributes by now."""
+        self.params = params
+        self.grad_norm: float | None = None
+        self.skipped_steps = 0
+        self.nonfinite_names: list[str] = []
+        self._start()
+        self._skeleton, arrays = tree.flatten(params)
+        if not arrays:
+            raise ValueError("params holds no arrays.")
+        self._leaves = [describe(path, array) for path, array in arrays.items()]
+        given = self._options()
+        self._settings(given)
+        self._states = [
+            states.started(as_real(array), format_of(self._rule, leaf, given))
+            for leaf, array in zip(self._leaves, arrays.values(), strict=True)
+        ]
+
+    def _start(self) -> None:
+        self._lock = locks.new_lock()
+        self._values = attrgetter(*(name for name in self._declared() if name != "lr"))
+        self._setup: _Setup | None = None
+        self._plan: Plan | None = None
+        self._rate: float | None = None
+
+    @property
+    def t(self) -> int:
+        """How many steps have been taken."""
+        return int(self._states[0]["step"])
+
+    def step(self, grads: Tree) -> None:
+        """Take one step. `grads` has the structure, shapes and dtypes of `params`."""
+        with self._lock:
+            params = tree.leaves_like(self._skeleton, self.params, "params")
+            arrays = tree.leaves_like(self._skeleton, grads, "grads")
+            setup, plan = self._setup, self._plan
+            if setup is None or not setup.snapshot.matches(self._values(self)):
+                self._rate = None
+                setup = self._setup = self._new_setup(params)
+            if plan is None or plan.storages is not setup.storages or not plan.bind(params, arrays):
+                plan = self._plan = Plan(self._leaves, setup.storages, params, arrays, plan)
+            plan.schedule.configure(setup.table)
+
+            lr = self.lr(self.t + 1) if callable(self.lr) else self.lr
+            if lr != self._rate:
+                options.STEP["lr"].check("lr", lr)
+                self._rate = None
+                setup.table.set_rates([float(lr)])
+                self._rate = float(lr)
+
+            clip, self.grad_norm = 1.0, None
+            if self.nonfinite != "propagate" or self.max_grad_norm is not None:
+                total = 0.0
+                for engine in plan.schedule.engines:
+                    total += engine.sum_of_squares()
+                limits = self.max_grad_norm, self.nonfinite
+                clip = guard.decide(self, math.sqrt(total), *limits, lambda: self._culprits(arrays))
+            if clip is not None:
+                self.nonfinite_names, self._states = [], plan.states
+                plan.schedule.update(clip)
+
+    def _culprits(self, grads: Sequence[np.ndarray]) -> list[str]:
+        pairs = zip(self._leaves, grads, strict=True)
+        return [f"params{leaf.path}" for leaf, grad in pairs if not np.isfinite(grad).all()]
+
+    def _settings(self, given: Options) -> Settings:
+        """Check a whole set of options."""
+        if not callable(given["lr"]):
+            options.STEP["lr"].check("lr", given["lr"])
+        options.check(options.GUARD, given)
+        return formats.as_floats(formats.checked_settings(self._rule, {**given, "lr": 0.0}))
+
+    def _new_setup(self, params: Sequence[Any]) -> _Setup:
+        given, last = self._options(), self._setup
+        settings = self._settings(given)
+        table, snapshot = SettingsTable(self._rule, [settings]), Snapshot(self._values(self))
+        storages = []
+        for n, (leaf, state) in enumerate(zip(self._leaves, self._states, strict=True)):
+            form, stream = format_of(self._rule, leaf, given), noise.stream(given["seed"], n)
+            if not states.is_in(state, form):
+                state = self._restored(n, state, params[n], given, settings)
+            storages.append(Storage(form, stream, state))
+        if last is not None and all(map(_is_same, storages, last.storages)):
+            return _Setup(snapshot, table, last.storages)
+        return _Setup(snapshot, table, storages)
+
+    def _restored(
+        self, n: int, saved: Any, param: Any, given: Options, s: Settings
+    ) -> states.State:
+        leaf = self._leaves[n]
+        check_parameter(leaf, param)
+        form, stream = format_of(self._rule, leaf, given), noise.stream(given["seed"], n)
+        try:
+            return states.restored(saved, as_real(param), form, s, stream)
+        except (ValueError, TypeError) as error:
+            raise ValueError(
+                f"The state of params{leaf.path} does not fit: {error}. Nothing was changed."
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the options and of each leaf's state. A function `lr` is left out."""
+        with self._lock:
+            saved = {name: getattr(self, name) for name in self._saved_options()}
+            return {
+                "format_version": formats.VERSION,
+                **({"rule_name": self._rule.name} if "_rule" in vars(self) else {}),
+                "options": {name: value for name, value in saved.items() if not callable(value)},
+                "state": {
+                    leaf.path: {key: array.copy() for key, array in state.items()}
+                    for leaf, state in zip(self._leaves, self._states, strict=True)
+                },
+            }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from `state_dict`, converted to this optimizer's `state_bits`.
+
+        The saved options replace this optimizer's, but a function `lr` stays. A load that fails
+        changes nothing, and one that is interrupted leaves the old state or the new, whole.
+        """
+        formats.check_version(state_dict.get("format_version"))
+        formats.check_rule(self._rule, state_dict)
+        if missing := [part for part in ("options", "state") if part not in state_dict]:
+            raise ValueError(f"The state dict has no {missing[0]!r}. Nothing was changed.")
+        saved = {k: v for k, v in state_dict["options"].items() if k in self._saved_options()}
+        if callable(self.lr):
+            saved.pop("lr", None)
+        if odd := state_dict["state"].keys() ^ {leaf.path for leaf in self._leaves}:
+            raise ValueError(
+                f"params{min(odd)} is in only one of the state dict and this optimizer. "
+                "Nothing was changed."
+            )
+        with self._lock:
+            given = self._options() | saved
+            settings = self._settings(given)
+            params = tree.leaves_like(self._skeleton, self.params, "params")
+            loaded = [
+                self._restored(n, state_dict["state"][leaf.path], params[n], given, settings)
+                for n, leaf in enumerate(self._leaves)
+            ]
+            vars(self).update(saved, _states=loaded, _setup=None, _plan=None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {key: value for key, value in vars(self).items() if key not in _TRANSIENT}
+        # Plain tuples, so that a pickle names no private class. Version 1 has two more places in
+        # each, for a format and a stream, which both follow from the options.
+        kept["_leaves"] = [(*leaf[:3], None, leaf.order, None) for leaf in self._leaves]
+        return {**kept, "format_version": formats.VERSION}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        formats.check_version(state.pop("format_version", None))
+        vars(self).update(state)
+        self._leaves = [
+            Leaf(path, shape, dtype, order) for path, shape, dtype, _, order, _ in state["_leaves"]
+        ]
+        # Joblib, and pickle's out-of-band buffers, can hand over memory that is not ours to write.
+        self._states = [{key: np.array(x) for key, x in one.items()} for one in self._states]
+        self._start()
+
+
+def _is_same(a: Storage, b: Storage) -> bool:
+    return a.format is b.format and a.stream == b.stream and a.state is b.state

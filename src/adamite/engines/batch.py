@@ -1,0 +1,168 @@
+"""What an engine is given: rows, one for each parameter, in batches that one call can step."""
+
+import math
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Hashable, Mapping, Sequence
+from itertools import accumulate
+from operator import attrgetter
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from adamite.engines import table
+from adamite.engines.memory import View
+from adamite.engines.settings import SettingsTable
+from adamite.formats import Format
+
+_NOWHERE = View(0, (0,), (0,), 1)
+# Some training loops need a new batch for every step, so its loops stay inside the interpreter.
+_layout, _cells, _span, _lows, _highs = map(
+    attrgetter, ["layout", "cells", "span", "lows", "highs"]
+)
+
+
+class Request(NamedTuple):
+    """One parameter, for an engine to say whether it can serve."""
+
+    format: Format
+    device: Any = None
+    """A `torch.device`, or None for NumPy's arrays."""
+    tensors: Mapping[str, Any] = {}
+    """The operands that exist so far, by name. Of a sharded parameter, this rank's parts."""
+    opaque: str | None = None
+    """The name of its type, if some operand is not simply what its pointer and strides say."""
+    shared_count: Any = None
+    """Its t, if other processes hold that too, so that it can't be moved or converted."""
+    differentiable: bool = False
+    clips: bool = False
+    settings: Mapping[str, Any] = {}
+
+
+class BatchKey(NamedTuple):
+    """What the rows of one batch have in common."""
+
+    engine: type["Engine"]
+    format: Format
+    device: Any = None
+    differentiable: bool = False
+    shards: Hashable = None
+    """How the parameters are spread over ranks, which decides how their norm is counted."""
+
+
+class Layout:
+    """How a parameter's tensors lie in memory, but not where. Like parameters can share one.
+
+    `views` has the format's operands and scalars, apart from any that have no address. `order`
+    lists the axes from outermost to innermost, which numbers the elements for their noise.
+    """
+
+    def __init__(self, key: BatchKey, views: Mapping[str, View], order: Sequence[int]) -> None:
+        form = key.format
+        self.key, self.order, self.names = key, order, (*form.operands, *form.scalars)
+        self.views = [views.get(name, _NOWHERE)._replace(address=0) for name in self.names]
+        self.lows, self.highs = (
+            array("q", x) for x in zip(*map(View.extent, self.views), strict=True)
+        )
+        """From its address, the lowest byte of each tensor and one past the highest."""
+        operands = self.views[: len(form.operands)]
+        if _NOWHERE in operands:  # its engine does not read the table's axes
+            operands, order = [_NOWHERE] * len(operands), (0,)
+        self.template = table.template(operands, len(form.scalars), order)
+        self.span = -(-math.prod(operands[0].shape) // table.ALIGNMENT) * table.ALIGNMENT
+        """How many numbers its elements take up in a batch."""
+
+
+L = TypeVar("L", bound=Layout, covariant=True)
+
+
+class Row(Generic[L]):
+    """One parameter as an engine sees it. `stream` keys its noise."""
+
+    __slots__ = ("cells", "group", "layout", "stream")
+
+    def __init__(self, layout: L, group: int, stream: int) -> None:
+        self.layout, self.group, self.stream = layout, group, stream
+        self.cells = table.row(layout.template, group, stream)
+
+
+class Batch(Generic[L]):
+    """Rows that have one key, and share no memory.
+
+    Before every step the front end writes all the `addresses` afresh, and lends the `tensors`.
+    """
+
+    def __init__(self, members: Sequence[int], rows: Sequence[Row[L]]) -> None:
+        """`members` gives each row's place in the schedule."""
+        self.members, self.rows = members, rows
+        layouts: list[L] = [*map(_layout, rows)]
+        self.layouts = layouts
+        self.key, self.names = layouts[0].key, layouts[0].names
+        *starts, self.span = accumulate(map(_span, layouts), initial=0)
+        self.table, self.address = table.build([*map(_cells, rows)], starts)
+        self.addresses = self.table[:, table.ADDRESSES : table.ADDRESSES + len(self.names)]
+        extents = b"".join([*map(_lows, layouts), *map(_highs, layouts)])
+        self._extents = np.ndarray((2, *self.addresses.shape), np.int64, extents)
+        self.tensors: Sequence[Sequence[Any]] = ()
+        """For each of `names`, every row's tensor. Empty between steps."""
+
+    def extents(self) -> np.ndarray:
+        """The lowest byte of each tensor, by row and column; and one past the highest."""
+        extents: np.ndarray = self.addresses + self._extents
+        return extents
+
+    def views(self, row: int) -> list[View]:
+        placed = zip(self.layouts[row].views, self.addresses[row].tolist(), strict=True)
+        return [view._replace(address=address) for view, address in placed]
+
+
+class Engine(ABC):
+    """Steps one batch."""
+
+    compiled: ClassVar[bool] = True
+    """Whether it runs kernels. Its scalars are then kept on the weights' device, and it is fast
+    enough for the check before each step to be worth compiling too."""
+    reads_tensors: ClassVar[bool] = False
+    """Whether it works from the batch's `tensors`, and not from its table."""
+
+    def __init__(self, batch: Batch[Layout]) -> None:
+        self.batch, self.format, self.device = batch, batch.key.format, batch.key.device
+
+    @classmethod
+    @abstractmethod
+    def obstacle(cls, request: Request) -> str | None:
+        """Why it can't step this parameter, in words that follow "can't serve"; or None."""
+
+    def configure(self, settings: SettingsTable) -> None:
+        """Take a new table. Whatever may fail, such as compiling, is done here or before."""
+        self.settings = settings
+
+    def relocate(self) -> None:  # noqa: B027
+        """Addresses other than gradients' have changed. For an engine that keeps a copy of them."""
+
+    @abstractmethod
+    def sum_of_squares(self) -> Any:
+        """Of the batch's gradients, in float64: a number, or a tensor on an accelerator."""
+
+    @abstractmethod
+    def update(self, clip: Any, skip: Any) -> None:
+        """Take the step with gradients times `clip`, and advance each row's scalars.
+
+        On an accelerator `clip` may be a float64 tensor, and `skip` a Boolean one that cancels
+        the step, so that the host need not wait to decide.
+        """
+
+
+def pointer_obstacle(request: Request, device_types: Sequence[str]) -> str | None:
+    """What stops any engine that writes through the table's addresses."""
+    device = "cpu" if request.device is None else request.device.type
+    if request.differentiable:
+        return "differentiable=True"
+    if device not in device_types:
+        return f"the device {request.device}"
+    if request.opaque:
+        return f"this kind of tensor ({request.opaque})"
+    count = request.shared_count
+    if count is not None and (device != "cpu" or not str(count.dtype).endswith("float64")):
+        return "a step count in shared memory, unless it is float64 and the weights are on the CPU"
+    return None

@@ -1,0 +1,62 @@
+"""The settings of every group, in one table that all the engines read."""
+
+import functools
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adamite.options import is_constant
+from adamite.rules.base import Rule, Settings
+
+_PLAIN = {float, int}
+
+
+class SettingsTable:
+    """Only the rates change in place, as schedulers make them at every step."""
+
+    def __init__(self, rule: Rule, groups: Sequence[Settings]) -> None:
+        self.names = rule.setting_names
+        self.numbers = np.zeros((len(groups), len(self.names)))
+        """A row for each group, in the order of a program's `settings`."""
+        self.address = self.numbers.ctypes.data
+        self.tensors: dict[tuple[int, int], Any] = {}
+        """By row and column, the settings that an engine must read afresh at each step."""
+        self._rate = self.names.index("lr")
+        self._rate_column: Any = self.numbers[:, self._rate].data
+        for row, group in enumerate(groups):
+            for column, value in enumerate(vars(group).values()):
+                self._set(row, column, value)
+
+    def _set(self, row: int, column: int, value: Any) -> None:
+        if is_constant(value):
+            self.numbers[row, column] = value
+            self.tensors.pop((row, column), None)
+        else:
+            self.tensors[row, column] = value
+
+    def set_rates(self, rates: Sequence[Any]) -> None:
+        if not self.tensors and {*map(type, rates)} <= _PLAIN:
+            self._rate_column[:] = array("d", rates)
+        else:
+            for row, rate in enumerate(rates):
+                self._set(row, self._rate, rate)
+
+    def group(self, row: int) -> dict[str, Any]:
+        """One group's settings by name: floats, and one-element tensors."""
+        numbers = enumerate(zip(self.names, self.numbers[row].tolist(), strict=True))
+        return {name: self.tensors.get((row, column), x) for column, (name, x) in numbers}
+
+    def read_tensors(self) -> None:
+        """Copy the tensors' values into `numbers`. This waits for their device."""
+        for place, tensor in self.tensors.items():
+            self.numbers[place] = tensor.item()
+
+    @functools.cached_property
+    def apart_from_rates(self) -> frozenset[tuple[float, ...]]:
+        """The different rows of `numbers`, with 1 for each rate. It waits for any tensors."""
+        self.read_tensors()
+        rows = self.numbers.copy()
+        rows[:, self._rate] = 1.0
+        return frozenset(map(tuple, rows.tolist()))

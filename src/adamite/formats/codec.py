@@ -1,0 +1,67 @@
+"""The codec: how the weights, a slot of state, or a pair of slots is stored."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from adamite.formats.noise import Noise
+from adamite.ops import Ops, Value
+from adamite.rules.base import Scalar, Settings
+
+ITEMSIZE = {"float64": 8, "float32": 4, "bfloat16": 2, "float16": 2, "int16": 2}
+"""The dtypes that engines load and store."""
+FLOATS = ("float64", "float32", "bfloat16", "float16")
+
+
+class Codec:
+    """Turns stored arrays into the floats that a rule sees, and back.
+
+    An engine loads a float as the format's `compute` dtype, and an int16 as a sign-extended int32.
+    It narrows what `encode` returns to the array's dtype.
+    """
+
+    holds: tuple[str, ...]
+    """The names of the slots that it stores, or "weights"."""
+    arrays: Mapping[str, str]
+    """The dtype of each array that it stores, by its key in the state."""
+    scalars: ClassVar[tuple[Scalar, ...]] = ()
+    """What it keeps for a whole tensor."""
+    narrow: ClassVar[bool] = True
+    """Whether it rounds by itself, to fewer bits than a float32 has."""
+
+    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
+        """The values that it holds, from its arrays and scalars."""
+        raise NotImplementedError
+
+    def encode(
+        self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
+    ) -> dict[str, Value]:
+        """Its arrays, from the new values and scalars. Without `nans`, no value is a NaN."""
+        raise NotImplementedError
+
+    def advance(self, s: Settings, stored: Mapping[str, Value]) -> dict[str, Value]:
+        """Its scalars after one more step."""
+        return {}
+
+    def adopt(self, s: Settings) -> dict[str, float]:
+        """Its scalars for state that comes from another codec."""
+        return {}
+
+    def check(self, s: Settings) -> None:
+        """Raise ValueError for settings under which it can't follow float32."""
+
+
+class Plain(Codec):
+    """One value as a float32 or a float64."""
+
+    narrow = False
+
+    def __init__(self, name: str, dtype: str) -> None:
+        self.holds, self.arrays = (name,), {name: dtype}
+
+    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
+        return {name: stored[name] for name in self.holds}
+
+    def encode(
+        self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
+    ) -> dict[str, Value]:
+        return {name: new[name] for name in self.holds}

@@ -1,0 +1,85 @@
+"""Algorithm 1 of Kingma and Ba, "Adam: A Method for Stochastic Optimization".
+
+This is the only statement of Adam's arithmetic. Line numbers are those of the manual's listing.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import get_args
+
+from adamite.ops import Math, Value
+from adamite.options import Amount, Betas, Choice, EpsMode, Flag
+from adamite.rules.base import Ratio, Rule, Settings, Slot
+
+
+class Adam(Rule):
+    """Adam, and with `amsgrad` the variant that divides by the largest v so far."""
+
+    options = {
+        "betas": Betas(0.9, 0.999),
+        "eps": Amount(1e-8, "epsilon value"),
+        "amsgrad": Flag(),
+        "eps_mode": Choice(*get_args(EpsMode)),
+    }
+    state = (  # lines 1 and 2
+        Slot("exp_avg"),
+        Slot("exp_avg_sq", signed=False),
+        Slot("max_exp_avg_sq", signed=False, when="amsgrad", starts_as="exp_avg_sq"),
+    )
+    ratio = Ratio(
+        "exp_avg",
+        "exp_avg_sq",
+        next_bound=lambda bound, s: next_ratio_bound(bound, s.beta1, s.beta2),
+        limit=lambda s: ratio_bound(s.beta1, s.beta2),
+    )
+
+    def update(
+        self, ops: Math, s: Settings, t: Value, theta: Value, g: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Mapping[str, Value]]:
+        m = s.beta1 * state["exp_avg"] + (1 - s.beta1) * g  # line 6
+        v = s.beta2 * state["exp_avg_sq"] + (1 - s.beta2) * g * g  # line 7
+        new = {"exp_avg": m, "exp_avg_sq": v}
+        if "max_exp_avg_sq" in state:
+            v = new["max_exp_avg_sq"] = ops.maximum(state["max_exp_avg_sq"], v)
+        rate, eps = corrections(s, t)  # lines 8 and 9
+        return rate * (m / (ops.sqrt(v) + eps)), new  # line 10
+
+    def ignores_denormals(self, s: Settings) -> bool:
+        """True where ε hides all that √v can lose, as it does by default."""
+        return bool(math.sqrt(2.0**-126 / (1 - s.beta2)) <= s.eps * 2.0**-24)
+
+
+ADAM = Adam()
+
+
+def total_weight(beta: Value, t: Value) -> Value:
+    """The sum of the weights in a moving average that started from zero t steps ago."""
+    return 1 - beta**t
+
+
+def corrected(average: Value, beta: Value, t: Value) -> Value:
+    """Lines 8 and 9: m̂ from m, or v̂ from v."""
+    return average / total_weight(beta, t)
+
+
+def corrections(s: Settings, t: Value) -> tuple[Value, Value]:
+    """The rate and ε of step t, with lines 8 and 9 folded into them.
+
+    With w = √(1 - β₂ᵗ),  α m̂ / (√v̂ + ε)  =  (α w / (1 - β₁ᵗ)) · m / (√v + w ε),
+    which leaves one root and one division for each element. Keras adds ε to √v, with no w.
+    `t=math.inf` turns the correction off.
+    """
+    w = total_weight(s.beta2, t) ** 0.5
+    return corrected(s.lr * w, s.beta1, t), s.eps * (s.keras + (1 - s.keras) * w)
+
+
+def ratio_bound(beta1: float, beta2: float) -> float:
+    """The most that |m|/√v can ever be. There is no bound once β₁² ≥ β₂."""
+    if beta1**2 >= beta2:
+        return float("inf")
+    return float((1 - beta1) / ((1 - beta2) * (1 - beta1**2 / beta2)) ** 0.5)
+
+
+def next_ratio_bound(bound: Value, beta1: Value, beta2: Value) -> Value:
+    """The bound on |m|/√v one step after it was `bound`, by the Cauchy-Schwarz inequality."""
+    return (bound * bound * beta1 * beta1 / beta2 + (1 - beta1) * (1 - beta1) / (1 - beta2)) ** 0.5

@@ -1,0 +1,142 @@
+"""What a rule declares, and the part of a step that is the same for every rule."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
+
+from adamite import options as shared
+from adamite.ops import Math, Value
+from adamite.options import Option, Options
+
+Settings: TypeAlias = Any
+"""A rule's options as numbers, in attributes: `s.lr`, `s.beta1`."""
+
+
+class Slot(NamedTuple):
+    """State that has a value for each element of a parameter. It starts at zero."""
+
+    name: str
+    """Its key in the optimizer's state."""
+    signed: bool = True
+    """False if it is never negative, so that a checkpoint in which it is can be refused."""
+    when: str | None = None
+    """The name of a `Flag`, if the slot is kept only while that is on."""
+    starts_as: str | None = None
+    """The slot that it copies when its flag is turned on in the middle of a run."""
+
+
+class Scalar(NamedTuple):
+    """State that is one float64 for a whole parameter."""
+
+    name: str
+    start: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    """A checkpoint's value must be finite, and from `low` to `high`."""
+
+
+class Ratio(NamedTuple):
+    """Says that |m|/√v is bounded for two slots m and v, so that 8-bit state can hold them."""
+
+    m: str
+    v: str
+    next_bound: Callable[[Value, Settings], Value]
+    """The bound one step after it had a given value. It starts at 0."""
+    limit: Callable[[Settings], float]
+    """The most that the bound can ever be."""
+
+
+class Update(NamedTuple):
+    """The outcome of one step."""
+
+    theta: Value
+    state: Mapping[str, Value]
+    g: Value
+    """The gradient that the rule saw: after the sign, clipping and the L2 penalty."""
+    step: Value
+    """What the rule took from θ, apart from decoupled decay."""
+
+
+class Rule:
+    """An optimizer's arithmetic. A subclass sets `options` and `state`, and writes `update`.
+
+    Every rule also has `lr`, `weight_decay`, `decoupled_weight_decay` and `maximize`. Its `update`
+    applies `lr`, and adamite applies the others.
+    """
+
+    options: Mapping[str, Option] = {}
+    state: Sequence[Slot | Scalar] = ()
+    ratio: Ratio | None = None
+
+    def update(
+        self, ops: Math, s: Settings, t: Value, theta: Value, g: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Mapping[str, Value]]:
+        """What step number t, counted from 1, takes from θ; and all the new state, by name.
+
+        It is written as for one element, with operators and the functions of `ops`. Whatever
+        depends on `s`, `t` and scalars alone is worked out once for a tensor, in float64.
+        """
+        raise NotImplementedError(f"{self.name} has no update method.")
+
+    def ignores_denormals(self, s: Settings) -> bool:
+        """Whether float32 values below 2⁻¹²⁶, which are slow on x86, may count as zero."""
+        return False
+
+    def __init_subclass__(cls) -> None:
+        # What was proved of one update does not hold for another.
+        if "update" in vars(cls):
+            for claim in {"ratio", "ignores_denormals"} - vars(cls).keys():
+                setattr(cls, claim, vars(Rule)[claim])
+
+    @property
+    def name(self) -> str:
+        """For messages, and to keep one rule's checkpoint from being loaded into another."""
+        return type(self).__name__
+
+    @property
+    def all_options(self) -> Mapping[str, Option]:
+        return {**shared.STEP, **self.options}
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(part for part in self.state if isinstance(part, Slot))
+
+    @property
+    def scalars(self) -> tuple[Scalar, ...]:
+        return tuple(part for part in self.state if isinstance(part, Scalar))
+
+    @property
+    def setting_names(self) -> tuple[str, ...]:
+        return tuple(vars(self.settings({k: x.default for k, x in self.all_options.items()})))
+
+    def settings(self, given: Options) -> Settings:
+        """The numbers that a step reads. The options are not checked here."""
+        numbers: dict[str, Any] = {}
+        for name, option in self.all_options.items():
+            numbers |= option.numbers(name, given[name])
+        decay, decoupled = numbers.pop("weight_decay"), numbers.pop("decoupled_weight_decay")
+        numbers["l2"], numbers["decay"] = (0.0, decay) if decoupled else (decay, 0.0)
+        numbers["sign"] = -1.0 if numbers.pop("maximize") else 1.0
+        return SimpleNamespace(**numbers)
+
+    def apply(
+        self,
+        ops: Math,
+        s: Settings,
+        t: Value,
+        theta: Value,
+        g: Value,
+        state: Mapping[str, Value],
+        clip: Value = 1.0,
+    ) -> Update:
+        """A whole step, with the gradient times `clip`. Nothing is changed in place."""
+        g = (s.sign * clip) * g
+        g = ops.where(s.l2 == 0, g, g + s.l2 * theta)  # 0 × an infinite weight would be NaN
+        outcome = self.update(ops, s, t, theta, g, state)
+        if not (
+            isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping)
+        ):
+            raise TypeError("it must return the step and a dict of the new state")
+        step, new = outcome
+        return Update((1 - s.lr * s.decay) * theta - step, new, g, step)

@@ -1,0 +1,145 @@
+"""One parameter's state, for any front end: recognising, checking and converting it."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Protocol
+
+from adamite import formats
+from adamite.formats import Codec, Format, noise
+from adamite.ops import Ops, Value
+from adamite.rules.base import Rule, Settings
+
+_MASTER = formats.weight_codec("bfloat16", master=True)
+WEIGHT_ARRAYS = {key: dtype for key, dtype in _MASTER.arrays.items() if key != "weights"}
+"""The state that belongs to the weights, not to the rule. Where it is missing it starts at zero."""
+
+
+class Inspector(Protocol):
+    """What a front end can say of the values in one parameter's state."""
+
+    def is_number(self, value: Any) -> bool: ...
+
+    def dtype(self, key: str, value: Any) -> str:
+        """An array's real dtype. Raises ValueError unless it is shaped as the parameter is."""
+
+    def number(self, value: Any) -> float | None:
+        """None for a value that has no data."""
+
+    def has_negative(self, value: Any) -> bool: ...
+
+
+@functools.lru_cache(256)
+def _encodings(rule: Rule) -> list[Sequence[Codec]]:
+    """The ways to store the slots that a rule always keeps, one for each set of keys."""
+    lasting = [slot for slot in rule.slots if slot.when is None]
+    found: dict[tuple[str, ...], Sequence[Codec]] = {}
+    for make in formats.STATE_CODECS.values():
+        with contextlib.suppress(ValueError):
+            codecs = make(rule, lasting)
+            found.setdefault(tuple(arrays_of(codecs)), codecs)
+    return list(found.values())
+
+
+def arrays_of(codecs: Sequence[Codec]) -> dict[str, str]:
+    return {key: dtype for codec in codecs for key, dtype in codec.arrays.items()}
+
+
+@functools.lru_cache(256)
+def known_keys(rule: Rule) -> frozenset[str]:
+    """The keys of a parameter's state that are ours, in any format. Users may add others."""
+    codecs = [codec for encoding in _encodings(rule) for codec in encoding]
+    scalars = [scalar.name for scalar in formats.scalars_of(rule, codecs)]
+    return frozenset(
+        [*(slot.name for slot in rule.slots), *scalars, *arrays_of(codecs), *WEIGHT_ARRAYS]
+    )
+
+
+def is_started(rule: Rule, state: Collection[str]) -> bool:
+    return not known_keys(rule).isdisjoint(state)
+
+
+def stored_codecs(rule: Rule, state: Collection[str]) -> list[Codec]:
+    """The codecs that decode a started state. Raises ValueError if its keys are not whole."""
+    encodings = _encodings(rule)
+    found = [codecs for codecs in encodings if not arrays_of(codecs).keys().isdisjoint(state)]
+    if len(found) > 1:
+        both = " and ".join(next(k for k in arrays_of(codecs) if k in state) for codecs in found)
+        raise ValueError(f"it holds both {both}, which belong to different formats")
+    optional = [slot for slot in rule.slots if slot.when is not None and slot.name in state]
+    codecs = [*(found or encodings)[0], *formats.STATE_CODECS[32](rule, optional)]
+    for key in (*(scalar.name for scalar in formats.scalars_of(rule, codecs)), *arrays_of(codecs)):
+        if key not in state:
+            raise ValueError(f"{key} is missing")
+    return codecs
+
+
+def stored_arrays(rule: Rule, state: Collection[str]) -> dict[str, str]:
+    """The arrays of a started state, with their dtypes. Any float dtype may stand for another."""
+    of_weights = {key: dtype for key, dtype in WEIGHT_ARRAYS.items() if key in state}
+    return arrays_of(stored_codecs(rule, state)) | of_weights
+
+
+def check(rule: Rule, state: Mapping[str, Any], inspector: Inspector, values: bool) -> None:
+    """Raise ValueError unless a started state is whole, and fits its parameter.
+
+    With `values`, the numbers are read too, and must be ones that steps could have led to.
+    """
+    for scalar in formats.scalars_of(rule, stored_codecs(rule, state)):
+        if not inspector.is_number(state[scalar.name]):
+            raise ValueError(f"{scalar.name} is not one number")
+        if values and (x := inspector.number(state[scalar.name])) is not None:
+            in_range = math.isfinite(x) and scalar.low <= x <= scalar.high
+            if not in_range or (scalar is formats.STEP and x % 1):
+                raise ValueError(f"{scalar.name} is {x}")
+    unsigned = {slot.name for slot in rule.slots if not slot.signed}
+    for key, needed in stored_arrays(rule, state).items():
+        dtype = inspector.dtype(key, state[key])
+        if dtype not in (formats.FLOATS if needed in formats.FLOATS else (needed,)):
+            raise ValueError(f"{key} can't have the dtype {dtype}")
+        if values and key in unsigned and inspector.has_negative(state[key]):
+            raise ValueError(f"{key} has negative values")
+
+
+def stale_keys(form: Format, state: Collection[str]) -> list[str]:
+    """What another format left in `state`. Like torch, we keep a slot whose flag is off."""
+    rule = form.rule
+    # It is in the same terms as the other slots only while those are stored under their own names.
+    plain = all(slot.name in form.arrays for slot in rule.slots if slot.when is None)
+    kept = {*form.arrays, *form.scalars, *(slot.name for slot in rule.slots if plain)}
+    return [key for key in state if key in known_keys(rule) and key not in kept]
+
+
+def decoded(
+    ops: Ops, codecs: Sequence[Codec], stored: Mapping[str, Value], compute: str
+) -> dict[str, Value]:
+    """The values that some codecs hold, from widened arrays and scalars."""
+    return {k: x for codec in codecs for k, x in codec.decode(ops, stored, compute).items()}
+
+
+class Conversion:
+    """Re-encodes the slots of a checked state in another format, a piece at a time."""
+
+    def __init__(self, form: Format, state: Mapping[str, Any], s: Settings, stream: int) -> None:
+        self._form, self._stream = form, stream
+        self._codecs = stored_codecs(form.rule, state)
+        self.reads = list(arrays_of(self._codecs))
+        names = [scalar.name for scalar in formats.scalars_of(form.rule, self._codecs)]
+        self._scalars = {name: float(state[name]) for name in names}
+        self.new_scalars: dict[str, float] = {}
+        """Those of the new codecs. The others stay as they are."""
+        for codec in form.state_codecs:
+            self.new_scalars |= codec.adopt(formats.as_floats(s))
+
+    def __call__(self, ops: Ops, arrays: Mapping[str, Value], index: Value) -> dict[str, Value]:
+        """From the widened arrays that it `reads`, and their elements' int32 numbers."""
+        form = self._form
+        values = decoded(ops, self._codecs, {**arrays, **self._scalars}, form.compute)
+        zero = ops.cast(index * 0, form.compute)
+        for slot in form.rule.slots:
+            values.setdefault(slot.name, values.get(slot.starts_as or "", zero))
+        bits = noise.draw(noise.keys(ops, self._stream, self._scalars["step"]), index)
+        values |= self.new_scalars
+        parts = [codec.encode(ops, values, bits, nans=True) for codec in form.state_codecs]
+        return {key: x for part in parts for key, x in part.items()}

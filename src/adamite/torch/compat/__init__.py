@@ -1,0 +1,1 @@
+"""Everything that rests on more of torch than its public API."""

@@ -1,0 +1,54 @@
+"""Who is calling: the only code that looks at stack frames.
+
+Two of torch's tools call an optimizer in ways that need their own answer, and do not say so. Each
+is known by its module and the names of its functions. If the module calls from any other, torch
+has changed and the answer can't be known, so that is an error.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+_CHECKPOINT = "torch.distributed.checkpoint.state_dict"
+_MAKES_STATE, _READS_STATE = "_init_optim_state", "_get_optim_state_dict"
+_ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
+_MAKES_OPTIMIZER = "_init_local_optimizer"
+
+
+def _frame(module: str, function: str) -> FrameType | None:
+    """The frame of `function`, or None if `module` is not among the callers."""
+    if module not in sys.modules:
+        return None
+    frame: FrameType | None = sys._getframe()
+    stranger = None
+    while frame is not None:
+        if frame.f_globals.get("__name__") == module:
+            if frame.f_code.co_name == function:
+                return frame
+            stranger = stranger or frame.f_code.co_name
+        frame = frame.f_back
+    if stranger is not None:
+        raise RuntimeError(
+            f"adamite was called by {module}.{stranger}, where it expects {function}, so it can't "
+            f"tell what is wanted. It does not support this use in torch {torch.__version__}; "
+            "upgrade adamite. Nothing was changed."
+        )
+    return None
+
+
+def is_state_request() -> bool:
+    """Whether this step is the empty one by which distributed checkpoints make state appear."""
+    return _frame(_CHECKPOINT, _MAKES_STATE) is not None
+
+
+def is_distributed_state_dict() -> bool:
+    """Whether `state_dict` was called by a distributed checkpoint, which may send it to ranks."""
+    return _frame(_CHECKPOINT, _READS_STATE) is not None
+
+
+def zero_in_construction() -> Any:
+    """The `ZeroRedundancyOptimizer` that is making its local optimizer now, or None."""
+    frame = _frame(_ZERO, _MAKES_OPTIMIZER)
+    return frame and frame.f_locals["self"]

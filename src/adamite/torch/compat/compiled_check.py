@@ -1,0 +1,183 @@
+"""The check before a step in compiled code, which reads torch's own structures.
+
+It takes a fiftieth of the time that asking torch from Python does, and that would be most of the
+step for small tensors.
+"""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from adamite.engines.cpu.native import compile_c_function, types, words
+from adamite.engines.memory import Footprint
+from adamite.torch.compat import internals, tensor_fields
+from adamite.torch.compat.tensor_fields import Fields
+from adamite.torch.views import reach
+
+MISMATCH, MOVED, ENDANGERED = 1, 2, 4
+"""A check's findings: a tensor is not as expected; one other than a gradient has a new address; a
+gradient lies in memory that the step writes."""
+
+# A job holds these, then for each row the address of its record, then for each row its findings.
+_ROWS, _COLUMNS, _ADDRESSES, _ROW_BYTES, _LOWS, _HIGHS, _RANGES, _LAZY, _RECORDS = range(9)
+# A record starts with these: a DTensor's type, or 0, and where that holds its shard and its spec.
+_WRAPPER, _SHARD_AT, _SPEC_AT, _TENSORS = range(4)
+# Then for each tensor it holds these, its sizes and its strides.
+_SPEC, _TYPE, _KEYS, _KIND, _ITEMSIZE, _REACH, _AXES, _SHAPE = range(8)
+
+
+def _compile(fields: Fields) -> Any:
+    TYPE, ITEMS, IMPL, STORAGE, AXES, SIZES, STRIDES, OFFSET, KIND, KEYS = fields[:10]
+    DATA, NBYTES, DELETER = fields[10:]
+
+    def check(job_at: int, columns_at: int) -> int:
+        """Takes a job, and a tuple that has a tuple of tensors for each column."""
+        job, everything, row = words(job_at), 0, 0
+        while row < job[_ROWS]:
+            record_at, findings, column = job[_RECORDS + row], 0, 0
+            record, at = words(record_at), record_at + 8 * _TENSORS
+            addresses = words(job[_ADDRESSES] + row * job[_ROW_BYTES])
+            while record_at != 0 and column < job[_COLUMNS]:
+                expected = words(at)
+                tensor, spec = words(words(columns_at)[ITEMS + column])[ITEMS + row], 0
+                if words(tensor)[TYPE] == record[_WRAPPER]:
+                    spec = words(tensor)[record[_SPEC_AT]]
+                    tensor = words(tensor)[record[_SHARD_AT]]
+                # A DTensor's gradient may come as its bare shard.
+                if tensor == 0 or (spec != expected[_SPEC] and (column != 0 or spec != 0)):
+                    break
+
+                # The type says that it is a tensor, and the keys that it is a plain strided one.
+                if words(tensor)[TYPE] != expected[_TYPE]:
+                    break
+                impl, axes, axis = words(words(tensor)[IMPL]), expected[_AXES], 0
+                wrong = impl[KEYS] ^ expected[_KEYS]
+                wrong |= (impl[KIND] & 0xFFFFFFFF) ^ expected[_KIND]
+                wrong |= impl[AXES] ^ axes
+                while axis < axes:
+                    size = expected[_SHAPE + axis]
+                    wrong |= impl[SIZES + axis] ^ size
+                    wrong |= (impl[STRIDES + axis] ^ expected[_SHAPE + axes + axis]) * (size > 1)
+                    axis += 1
+                if wrong != 0 or impl[STORAGE] == 0:
+                    break
+
+                data = 0
+                if expected[_REACH] != 0:
+                    storage, start = words(impl[STORAGE]), impl[OFFSET] * expected[_ITEMSIZE]
+                    if storage[DATA] == 0 or start + expected[_REACH] > storage[NBYTES]:
+                        break
+                    if storage[DELETER] == job[_LAZY]:  # it must be copied before a write
+                        break
+                    data = storage[DATA] + start
+
+                if column == 0:
+                    low, high = 0, job[_RANGES]  # as in Footprint.meetings
+                    while low < high:
+                        middle = (low + high) >> 1
+                        if words(job[_HIGHS])[middle] <= data:
+                            low = middle + 1
+                        else:
+                            high = middle
+                    if low < job[_RANGES] and words(job[_LOWS])[low] < data + expected[_REACH]:
+                        findings |= ENDANGERED
+                elif addresses[column] != data:
+                    findings |= MOVED
+                addresses[column] = data
+                at += 8 * (_SHAPE + 2 * axes)
+                column += 1
+            if record_at != 0 and column < job[_COLUMNS]:
+                findings |= MISMATCH
+            job[_RECORDS + job[_ROWS] + row] = findings
+            everything |= findings
+            row += 1
+        return everything
+
+    signature = types.int64(types.int64, types.int64)
+    return compile_c_function(check, signature, "_".join(map(str, fields)))
+
+
+class Record(NamedTuple):
+    """What one parameter's tensors must be like."""
+
+    address: int
+    kept: Any
+    """Its memory, and the objects whose addresses it holds."""
+
+
+NO_RECORD = Record(0, None)
+
+
+class Reader:
+    """The compiled check, for the fields of this Python and this torch."""
+
+    def __init__(self) -> None:
+        self.fields, self.lazy_deleter = tensor_fields.find()
+        self._compiled = _compile(self.fields)
+        # PYFUNCTYPE keeps the GIL, so that no other thread changes a tensor while it is being read.
+        self.function = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(self._compiled.address)
+
+    def record(self, tensors: Sequence[Any]) -> Record:
+        """Of a bare gradient, the weights and the state. NO_RECORD if some are not ordinary."""
+        shards, specs = internals.local_tensors(tensors), list(internals.specs(tensors))
+        if not all(
+            internals.is_addressable(x) and x.dim() <= tensor_fields.MAX_AXES for x in shards
+        ):
+            return NO_RECORD
+        weights, numbers = tensors[1], [0] * _TENSORS
+        if specs[1] is not None:
+            places = tensor_fields.wrapper_fields(weights)
+            wrappers = {type(x) for x, spec in zip(tensors, specs, strict=True) if spec is not None}
+            if places is None or len(wrappers) > 1:
+                return NO_RECORD
+            numbers, specs[0] = [id(type(weights)), *places], specs[1]
+        elif any(spec is not None for spec in specs):
+            return NO_RECORD
+        for shard, spec in zip(shards, specs, strict=True):
+            numbers += [0 if spec is None else id(spec), *self._describe(shard)]
+        memory = np.array(numbers, np.int64)
+        return Record(memory.ctypes.data, (memory, specs, [*map(type, (weights, *shards))]))
+
+    def _describe(self, x: Tensor) -> list[int]:
+        keys, kind = tensor_fields.keys_of(self.fields, x), tensor_fields.kind_of(self.fields, x)
+        return [id(type(x)), keys, kind, x.element_size(), reach(x), x.dim(), *x.shape, *x.stride()]
+
+
+class CompiledCheck:
+    """Checks some rows against their records, and writes their tensors' `addresses`.
+
+    `records` are the addresses of records, which the caller keeps. A row with 0 is passed over.
+    """
+
+    def __init__(self, reader: Reader, records: Sequence[int], addresses: np.ndarray) -> None:
+        rows, columns = addresses.shape
+        job = [rows, columns, addresses.__array_interface__["data"][0], addresses.strides[0]]
+        self._job = array("q", [*job, 0, 0, 0, reader.lazy_deleter, *records, *[0] * rows])
+        self._address, self._function = self._job.buffer_info()[0], reader.function
+        self._kept = reader, addresses
+        self._lengths = [rows] * columns
+
+    def protect(self, footprint: Footprint | None) -> None:
+        """From now on, report the gradients that lie in this footprint."""
+        self._job[_RANGES] = 0
+        self._footprint = footprint
+        if footprint is not None:
+            lows, highs = footprint.lows, footprint.highs
+            ranges = array("q", [lows.ctypes.data, highs.ctypes.data, len(lows)])
+            self._job[_LOWS : _RANGES + 1] = ranges
+
+    def __call__(self, columns: tuple[tuple[Any, ...], ...]) -> int:
+        """All the rows' findings together."""
+        if [*map(tuple.__len__, columns)] != self._lengths:
+            raise ValueError("the columns do not fit the table")
+        findings: int = self._function(self._address, id(columns))
+        return findings
+
+    def mismatches(self) -> list[int]:
+        """The rows that the last call found wanting."""
+        findings = self._job[-self._lengths[0] :]
+        return [row for row, found in enumerate(findings) if found & MISMATCH]

@@ -1,0 +1,114 @@
+"""The hand-off: torch's own fused step as an engine, for what torch could have stepped itself."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engines import Batch, Engine, Layout, Request, memory
+from adamite.engines.gpu import streams
+from adamite.rules.adam import Adam
+
+# A setting that is added to the rule keeps it from torch's kernel until it is listed here.
+_HONOURED = {"lr", "beta1", "beta2", "eps", "l2", "decay", "sign", "amsgrad", "paper", "keras"}
+
+
+class HandoffEngine(Engine):
+    """It can't clip, because torch's kernel would do so by scaling the gradients."""
+
+    reads_tensors = True
+
+    @classmethod
+    def obstacle(cls, request: Request) -> str | None:
+        form, settings, weights = request.format, request.settings, request.tensors["weights"]
+        if type(form.rule) is not Adam or not settings.keys() <= _HONOURED or settings["keras"]:
+            return "arithmetic other than torch's Adam"
+        if request.clips or request.differentiable:
+            return "clipping, or differentiable=True"
+        if request.opaque or request.shared_count is not None:
+            return "this kind of tensor"
+        if weights.dtype not in (torch.float32, torch.float64) or {*form.operands.values()} != {
+            form.weights
+        }:
+            return "tensors that are not all float32, or all float64"
+        for name, value in settings.items():
+            on_device = isinstance(value, Tensor) and streams.is_resident(value, weights.device)
+            if on_device and (name != "lr" or value.dtype != torch.float32):
+                return "a setting on the device, other than a float32 rate"
+        # It walks the memory of all the operands in step, whatever their strides say.
+        dense = weights.permute(memory.memory_order(weights.stride())).is_contiguous()
+        if not dense or any(_strides(x) != _strides(weights) for x in request.tensors.values()):
+            return "tensors with gaps, or in different layouts"
+        return None
+
+    def __init__(self, batch: Batch[Layout]) -> None:
+        super().__init__(batch)
+        self._counts: streams.PerStream[list[Tensor]] = streams.PerStream(self.device)
+        self._groups: list[tuple[int, slice]] = []
+        start = 0
+        for group, rows in groupby(row.group for row in batch.rows):
+            self._groups.append((group, slice(start, start := start + len(list(rows)))))
+
+    @torch.no_grad()
+    def sum_of_squares(self) -> Tensor:
+        gradients = [g for g in self.batch.tensors[0] if g.numel()]
+        if not gradients:
+            return torch.zeros((), dtype=torch.float64, device=self.device)
+        return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float64)).square().sum()
+
+    @torch.no_grad()
+    def update(self, clip: Any, skip: Any) -> None:
+        assert not isinstance(clip, Tensor)
+        assert clip == 1
+        columns = dict(zip(self.batch.names, self.batch.tensors, strict=True))
+        steps = list(columns["step"])
+        with streams.selected(self.device):
+            if skip is None:
+                torch._foreach_add_(steps, 1)
+            else:
+                skip = skip.to(self.device, torch.float32)
+                torch._foreach_add_(steps, [1 - skip.double()] * len(steps))
+            columns["step"] = self._in_float32(steps)
+            for group, rows in self._groups:
+                own = {name: list(column[rows]) for name, column in columns.items()}
+                self._step(self.settings.group(group), own, skip)
+
+    def _in_float32(self, steps: list[Tensor]) -> Sequence[Tensor]:
+        """Torch's kernel reads t as a float32, which can't count past 2²⁴. It is given copies."""
+        counts = self._counts.get(
+            lambda: list(torch.empty(len(steps), dtype=torch.float32, device=self.device).unbind())
+        )
+        torch._foreach_copy_(counts, steps)
+        return counts
+
+    def _step(
+        self, s: Mapping[str, Any], tensors: Mapping[str, list[Tensor]], skip: Tensor | None
+    ) -> None:
+        lr: Any = s["lr"]
+        if isinstance(lr, Tensor) and streams.is_resident(lr, self.device):
+            lr = lr.to(self.device, torch.float32).reshape(())
+        else:
+            lr = float(lr)
+        decay = float(s["decay"])
+        (torch._fused_adamw_ if decay else torch._fused_adam_)(
+            tensors["weights"],
+            tensors["gradient"],
+            tensors["exp_avg"],
+            tensors["exp_avg_sq"],
+            tensors.get("max_exp_avg_sq", []),
+            tensors["step"],
+            lr=lr,
+            beta1=float(s["beta1"]),
+            beta2=float(s["beta2"]),
+            weight_decay=decay or float(s["l2"]),
+            eps=float(s["eps"]),
+            amsgrad="max_exp_avg_sq" in tensors,
+            maximize=s["sign"] < 0,
+            found_inf=skip,
+        )
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1]

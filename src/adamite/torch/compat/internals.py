@@ -1,0 +1,101 @@
+"""What adamite uses of torch's private Python API."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import repeat
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
+from torch._compile import _disable_dynamo
+from torch.optim import optimizer as _optimizers
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def is_addressable(tensor: Tensor) -> bool:
+    """Whether a tensor's values are just what its pointer and strides say."""
+    kind: Any = type(tensor)
+    return (
+        (kind is Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl)
+        and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.layout == torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
+        and not (tensor._is_zerotensor() or torch._is_functional_tensor(tensor))
+        and torch._C._has_storage(tensor)
+    )
+
+
+def _is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step hook or the profiler wants to see this optimizer's steps."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _optimizers._global_optimizer_pre_hooks
+        or _optimizers._global_optimizer_post_hooks
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def outside_compiler(function: F) -> F:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+    return cast(F, _disable_dynamo(function))
+
+
+def as_step(step: F) -> F:
+    """Give `step` torch's hooks and profiler label, and keep `torch.compile` out of it.
+
+    Each wrapper is left out while it would do nothing: together they cost a small model a fifth
+    of its step.
+    """
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @outside_compiler
+    def careful(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        # A subclass's own `step` has been wrapped by torch, and has run the hooks already.
+        outermost = type(self).step is wrapper
+        return (hooked if outermost and _is_observed(self) else step)(self, *args, **kwargs)
+
+    @functools.wraps(step)
+    def wrapper(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or get_eval_frame_callback() or _is_observed(self):
+            return careful(self, *args, **kwargs)
+        return step(self, *args, **kwargs)
+
+    vars(wrapper)["hooked"] = True  # or else Optimizer would wrap it again
+    return cast(F, wrapper)
+
+
+def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
+    """The user's hooks that run before `load_state_dict`, and those that run after it."""
+    before = optimizer._optimizer_load_state_dict_pre_hooks.values()
+    return before, optimizer._optimizer_load_state_dict_post_hooks.values()
+
+
+def answer_scaler(optimizer: object, answer: object) -> None:
+    """Set what `GradScaler.step` tests to learn whether an optimizer unscales by itself."""
+    vars(optimizer)["_step_supports_amp_scaling"] = answer
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    """A DTensor's shard, without the cost of `to_local`'s autograd function."""
+    shard: Tensor = dtensor._local_tensor
+    return shard
+
+
+def local_tensors(items: Sequence[Any]) -> tuple[Any, ...]:
+    """The shard of each DTensor, and anything else as it is, in one loop inside the interpreter."""
+    return tuple(map(getattr, items, repeat("_local_tensor"), items))
+
+
+def gradients(params: Sequence[Tensor]) -> tuple[Any, ...]:
+    """Each `.grad`, without asking a DTensor whether it overrides that, which triples the time."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return tuple(map(getattr, params, repeat("grad")))
+
+
+def specs(items: Sequence[Any]) -> Iterator[Any]:
+    """The object that holds each DTensor's mesh and placements, and None for anything else."""
+    return map(getattr, items, repeat("_spec"), repeat(None))

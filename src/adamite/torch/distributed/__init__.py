@@ -1,0 +1,1 @@
+"""Several ranks: each steps the shards that it holds, and they share the gradients' norm."""

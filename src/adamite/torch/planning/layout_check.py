@@ -1,0 +1,138 @@
+"""Checks before every step that each tensor has the layout of its row, and notes its address.
+
+Kernels write through raw pointers, and anything may happen to a tensor between steps. So no
+address is kept from one step to the next.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress, count, repeat
+from operator import attrgetter, itemgetter, not_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.engines import Batch, BatchKey, Layout
+from adamite.engines.memory import Footprint
+from adamite.torch.compat import internals
+from adamite.torch.compat.check_proof import READER
+from adamite.torch.compat.compiled_check import (
+    ENDANGERED,
+    MISMATCH,
+    MOVED,
+    NO_RECORD,
+    CompiledCheck,
+)
+from adamite.torch.distributed import shards
+from adamite.torch.views import fits_storage, view_of
+
+_entry_length, _record_address = attrgetter("entry_length"), attrgetter("record.address")
+
+
+def picker(indices: Sequence[int], length: int) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
+    """Gives these rising indices of a sequence as a tuple, in one loop inside the interpreter."""
+    if len(indices) == length:
+        return tuple
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return lambda items: tuple([items[index] for index in indices])
+
+
+def _describe(value: Any) -> tuple[Any, ...]:
+    """All that the examination of a tensor rests on."""
+    if not isinstance(value, Tensor):
+        return (type(value),)
+    x = shards.local(value)
+    trained = x.is_leaf and x.requires_grad  # which differentiable=True refuses
+    common = shards.placement(value), type(x), x.dtype, x.device, x.layout, x.shape, trained
+    return (*common, x.stride(), fits_storage(x)) if internals.is_addressable(x) else common
+
+
+class TensorLayout(Layout):
+    """A layout, and how to know tensors that have it.
+
+    `tensors` has the local gradient, and the weights and the state as the optimizer holds them.
+    """
+
+    def __init__(
+        self,
+        key: BatchKey,
+        tensors: Mapping[str, Tensor],
+        order: Sequence[int],
+        entry_length: int,
+    ) -> None:
+        local = {name: shards.local(x) for name, x in tensors.items()}
+        views = {name: view_of(x) for name, x in local.items() if internals.is_addressable(x)}
+        super().__init__(key, views, order)
+        self.entry_length = entry_length
+        """Of the parameter's dict in the optimizer's state, which may hold keys of the user's."""
+        self.scalar_device: torch.device = tensors["step"].device
+        ordered = [tensors[name] for name in (*key.format.operands, *key.format.scalars)]
+        reader = READER.get() if key.engine.compiled else None
+        self.record = NO_RECORD if reader is None else reader.record(ordered)
+        self._descriptions = [] if self.record.address else [*map(_describe, ordered)]
+
+    def addresses(self, gradient: Any, weights: Tensor, *state: Any) -> list[int] | None:
+        """Those of tensors that have this layout, by asking torch; or None if they do not."""
+        if shards.placement(gradient) == shards.placement(weights):
+            gradient = shards.local(gradient)
+        tensors = gradient, weights, *state
+        if [*map(_describe, tensors)] != self._descriptions:
+            return None
+        local = map(shards.local, tensors)
+        return [x.data_ptr() if internals.is_addressable(x) else 0 for x in local]
+
+
+class BatchCheck:
+    """Gathers one batch's tensors, checks them, and lends them and their addresses to the batch.
+
+    It is compiled for the rows that have a record, and asks torch about the others.
+    """
+
+    def __init__(self, batch: Batch[TensorLayout], rows: int) -> None:
+        """`rows` counts those of the whole schedule."""
+        self._batch, self._pick, self._keys = batch, picker(batch.members, rows), batch.names[2:]
+        self._lengths = [*map(_entry_length, batch.layouts)]
+        self._unwraps = batch.key.shards != shards.UNSHARDED and batch.key.engine.reads_tensors
+        records = [*map(_record_address, batch.layouts)]
+        self._slow_rows = [*compress(count(), map(not_, records))]
+        reader = READER.get() if len(self._slow_rows) < len(records) else None
+        self._compiled = reader and CompiledCheck(reader, records, batch.addresses)
+        self.mismatches: list[int] = []
+        """The members of the schedule that the last call found wanting."""
+
+    def protect(self, footprint: Footprint | None) -> None:
+        """From now on, report the gradients that lie in this footprint."""
+        if self._compiled:
+            self._compiled.protect(footprint)
+
+    def __call__(
+        self, params: Sequence[Tensor], gradients: Sequence[Any], entries: Sequence[dict[str, Any]]
+    ) -> int:
+        """The findings: 0 if all is as it was. Raises TypeError if an entry is not a dict."""
+        pick = self._pick
+        entries = pick(entries)
+        state = [tuple(map(dict.get, entries, repeat(key))) for key in self._keys]
+        columns = (pick(gradients), pick(params), *state)
+        findings = self._compiled(columns) if self._compiled else 0
+        lengths = [*map(len, entries)]
+        if findings & MISMATCH or self._slow_rows or lengths != self._lengths:
+            findings |= self._look_closer(columns, lengths, findings)
+        self._batch.tensors = [*map(internals.local_tensors, columns)] if self._unwraps else columns
+        return findings
+
+    def _look_closer(self, columns: Sequence[Any], lengths: Sequence[int], findings: int) -> int:
+        batch = self._batch
+        wrong = {*self._compiled.mismatches()} if self._compiled and findings & MISMATCH else set()
+        if lengths != self._lengths:
+            wrong |= {row for row, length in enumerate(lengths) if length != self._lengths[row]}
+        for row in self._slow_rows:
+            addresses = batch.layouts[row].addresses(*[column[row] for column in columns])
+            if addresses is None:
+                wrong.add(row)
+                continue
+            findings |= MOVED * (addresses[1:] != batch.addresses[row, 1:].tolist())
+            batch.addresses[row] = addresses
+            findings |= ENDANGERED  # or it may be, which is quicker to find for all rows at once
+        self.mismatches = [batch.members[row] for row in sorted(wrong)]
+        return findings | MISMATCH * bool(wrong)

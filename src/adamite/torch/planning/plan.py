@@ -1,0 +1,114 @@
+"""A plan: what an optimizer keeps from step to step so that the next one is quick.
+
+It keeps no tensor alive, and trusts no address from an earlier step. Its binding is taken out
+while it is being checked or changed, and put back only when whole, so an exception at any moment
+leaves either a right binding or none.
+"""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from adamite.rules import Rule
+from adamite.torch.compat import internals
+from adamite.torch.distributed import shards
+from adamite.torch.groups import Group, Place
+from adamite.torch.planning import engine_selection
+from adamite.torch.planning.binding import Binding
+from adamite.torch.planning.engine_selection import Preference
+from adamite.torch.planning.group_settings import GroupSettings
+from adamite.torch.planning.revision import Revision
+from adamite.torch.planning.rows import Outline, Rows
+from adamite.torch.protocol import Optimizer
+
+_gradient = attrgetter("grad")
+
+
+class Plan:
+    """A step calls `bind`, perhaps `sums_of_squares`, then `commit` and `update`, and `release`.
+
+    `places` says where the parameters that `bind` is given stand in the groups.
+    """
+
+    def __init__(self, rule: Rule, places: Callable[[Sequence[Group]], Sequence[Place]]) -> None:
+        self._rule, self._places = rule, places
+        self._settings = GroupSettings(rule)
+        self._rows: Rows | None = None
+        self.binding: Binding | None = None
+        self._revision: Revision | None = None
+        self._meshes: list[Any] | None = None
+
+    def bind(self, optimizer: Optimizer, params: Sequence[Tensor], sizes: list[int]) -> None:
+        """Take this step's tensors and settings. Whatever can refuse the step does so here.
+
+        `sizes` says how many of the parameters are in each group.
+        """
+        binding, self.binding, self._revision = self.binding, None, None
+        state = optimizer.state
+        plain = binding is not None and not binding.sharded
+        gradients = tuple(map(_gradient, params)) if plain else internals.gradients(params)
+        holds = binding is not None and binding.holds(params, gradients, state)
+        if not holds:
+            # Before anything can fail: it may take collectives, and ranks differ after it.
+            local = shards.local_gradients(params, gradients)
+            if binding is not None and local is not gradients:
+                holds = binding.holds(params, local, state)
+            gradients = local
+
+        reading, rows = self._settings.read(optimizer), self._rows
+        preference = optimizer.engine, optimizer.max_grad_norm is not None
+        if rows is None or rows.outline != (preference, sizes, reading.structures):
+            engine_selection.OPTION.check("engine", optimizer.engine)
+            outline = Outline(Preference(*preference), sizes, reading.structures)
+            rows = Rows(self._rule, outline, self._places(optimizer.param_groups), rows)
+            self._rows, holds = rows, False
+        if binding is None or not holds:
+            self._meshes = None
+            self._revision = Revision(
+                optimizer, rows, params, gradients, bool(reading.table.tensors)
+            )
+            binding = self._revision.bind(binding)
+        binding.schedule.configure(reading.table)
+        self.binding = binding
+
+    def meshes(self, params: Sequence[Tensor]) -> list[Any]:
+        """Those of all the parameters, with gradients or not."""
+        if self._meshes is None:
+            self._meshes = shards.meshes_of(params)
+        return self._meshes
+
+    def sums_of_squares(self) -> dict[Any, Any]:
+        """Of this rank's gradients, by `ShardLayout`: numbers, or tensors on an accelerator."""
+        assert self.binding is not None
+        parts: dict[Any, Any] = {}
+        device = None
+        for engine in self.binding.schedule.engines:
+            part, layout = engine.sum_of_squares(), engine.batch.key.shards
+            if isinstance(part, Tensor):
+                device = device or part.device
+                part = part.to(device)
+            parts[layout] = parts.get(layout, 0.0) + part
+        return parts
+
+    def commit(self, optimizer: Optimizer) -> None:
+        """Put the state that was started or converted for this step into the optimizer's."""
+        if self._revision is not None:
+            self._revision.commit(optimizer.state)
+
+    def update(self, clip: Any = 1.0, skip: Tensor | None = None) -> None:
+        binding = self.binding
+        assert binding is not None
+        # So that autograd refuses a graph that was built on the old weights.
+        torch.autograd.graph.increment_version(binding.params)
+        if binding.sharded:  # a shard counts apart from its DTensor
+            torch.autograd.graph.increment_version(internals.local_tensors(binding.params))
+        binding.schedule.update(clip, skip)
+
+    def release(self) -> None:
+        """Let go of the step's tensors."""
+        self._revision = None
+        if self.binding is not None:
+            self.binding.release()

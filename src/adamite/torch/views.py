@@ -1,0 +1,30 @@
+"""Where an addressable tensor's elements lie in memory."""
+
+from torch import Tensor
+
+from adamite.engines.memory import View
+
+
+def view_of(tensor: Tensor) -> View:
+    """As real numbers. Asking for the address gives a lazy copy memory of its own."""
+    size = tensor.element_size()
+    shape, strides = tuple(tensor.shape), tuple([size * stride for stride in tensor.stride()])
+    if tensor.is_complex():
+        size //= 2
+        shape, strides = (*shape, 2), (*strides, size)
+    return View(tensor.data_ptr(), shape, strides, size)
+
+
+def reach(tensor: Tensor) -> int:
+    """How many bytes it spans, from its first."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    low, high = view_of(tensor).extent()
+    return high - low
+
+
+def fits_storage(tensor: Tensor) -> bool:
+    """False once the storage has been shrunk or freed under the tensor."""
+    needed = reach(tensor)
+    start = tensor.storage_offset() * tensor.element_size()
+    return needed == 0 or start + needed <= tensor.untyped_storage().nbytes()

@@ -1,0 +1,187 @@
+"""Symbols, which stand in for numbers while a rule and its codecs are run once.
+
+Whatever Python allows in several forms is brought to one here, so a back end needs only the
+methods of `Ops` and the plain operators.
+"""
+
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from adamite.ops import Value
+from adamite.tracing.graph import Graph, Name, Node
+
+
+def _operator(operation: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        return self.tracer.binary(operation, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Symbol:
+    """A value that is not known until a step is taken."""
+
+    def __init__(self, tracer: "Tracer", name: Name, node: Node) -> None:
+        self.tracer, self.name = tracer, name
+        self.dtype, self.per_element = node.dtype, node.per_element
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", reflected=True)
+    __and__ = __rand__ = _operator("and_")
+    __or__ = __ror__ = _operator("or_")
+    __xor__, __lshift__, __rshift__ = _operator("xor"), _operator("lshift"), _operator("rshift")
+    __lt__, __le__ = _operator("lt"), _operator("le")
+    __gt__, __ge__ = _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the operator to us
+
+    def __neg__(self) -> Value:
+        return self * -1
+
+    def __pos__(self) -> Value:
+        return self
+
+    def __invert__(self) -> Value:
+        return self.tracer.as_number(self) == 0
+
+    def __abs__(self) -> "Symbol":
+        x = self.tracer.as_number(self)
+        return self.tracer.record("abs", (x,), x.dtype)
+
+    def __pow__(self, power: Any) -> Value:
+        x = self.tracer.as_number(self)
+        if not isinstance(power, Symbol):
+            if power == 0.5 and x.per_element:
+                return self.tracer.sqrt(x)
+            if power % 1 == 0:  # by products, which unlike Triton's power take a negative base
+                return _whole_power(x, int(power))
+        return self.tracer.binary("pow", x, power)
+
+    def __rpow__(self, base: Any) -> Value:
+        x = self.tracer.as_number(self)
+        return self.tracer.full_like(x, base) ** x
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "`if`, `and`, `or`, min and max can't look at a value, which is not known until the "
+            "step is taken"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError("it gives a value to a function that needs a known number")
+
+
+def _whole_power(x: Value, power: int) -> Value:
+    if power < 2:
+        return x if power == 1 else 1.0 if power == 0 else 1 / _whole_power(x, -power)
+    half = _whole_power(x, power // 2)
+    return half * half * x if power % 2 else half * half
+
+
+class Tracer:
+    """The `Math` and the `Ops` of symbols."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Name, Node] = {}
+        self._recorded: dict[str, Symbol] = {}
+        self._examples: dict[bool, Symbol] = {}
+        """A float for each element, and one for a whole tensor."""
+
+    def graph(self) -> Graph:
+        return Graph(dict(self._nodes))
+
+    def input(self, name: str, dtype: str, per_element: bool) -> Symbol:
+        node = self._nodes[Name(name)] = Node("input", (), dtype, per_element)
+        symbol = Symbol(self, Name(name), node)
+        if dtype.startswith("float"):
+            self._examples.setdefault(per_element, symbol)
+        return symbol
+
+    def record(self, operation: str, arguments: tuple[Any, ...], dtype: str) -> Symbol:
+        """A new node, or the one that already does the same."""
+        per_element = any(x.per_element for x in arguments if isinstance(x, Symbol))
+        named = tuple(x.name if isinstance(x, Symbol) else x for x in arguments)
+        key = repr((operation, named))  # which tells 0.0 from -0.0
+        if key not in self._recorded:
+            name = Name(f"%{len(self._nodes)}")
+            node = self._nodes[name] = Node(operation, named, dtype, per_element)
+            self._recorded[key] = Symbol(self, name, node)
+        return self._recorded[key]
+
+    def as_number(self, x: Any) -> Value:
+        """A condition as 1 or 0, and any real number as one of Python's."""
+        if isinstance(x, Symbol):
+            return self.where(x, 1.0, 0.0) if x.dtype == "bool" else x
+        if not isinstance(x, numbers.Real):
+            raise TypeError(f"it uses a {type(x).__name__} where a number is needed")
+        return int(x) if isinstance(x, numbers.Integral) else float(x)
+
+    def spread(self, x: Any, per_element: bool) -> Symbol:
+        """`x` as a symbol that has a value for each element, if that is asked for."""
+        x = self.as_number(x)
+        if isinstance(x, Symbol) and x.per_element >= per_element:
+            return x
+        return self.full_like(self._examples[per_element], x)
+
+    def _matched(self, x: Any, y: Any) -> tuple[tuple[Value, Value], str]:
+        """Where a whole tensor's float64 meets its elements, it is rounded to their dtype."""
+        x, y = self.as_number(x), self.as_number(y)
+        symbols = [value for value in (x, y) if isinstance(value, Symbol)]
+        dtype = max(symbols, key=lambda symbol: symbol.per_element).dtype
+        x, y = (self.cast(v, dtype) if isinstance(v, Symbol) else v for v in (x, y))
+        return (x, y), dtype
+
+    def binary(self, operation: str, x: Any, y: Any) -> Symbol:
+        if operation in ("and_", "or_", "xor") and x.dtype == "bool":
+            return self.record(operation, (x, self._condition(y, x.per_element)), "bool")
+        arguments, dtype = self._matched(x, y)
+        compares = operation in ("lt", "le", "gt", "ge", "eq", "ne")
+        if operation in ("and_", "or_", "xor", "lshift", "rshift") and dtype.startswith("float"):
+            raise TypeError("& and | join conditions, which need brackets: (a > 0) & (b > 0)")
+        return self.record(operation, arguments, "bool" if compares else dtype)
+
+    def _condition(self, x: Any, per_element: bool = False) -> Value:
+        is_condition = isinstance(x, Symbol) and x.dtype == "bool"
+        return x if is_condition else self.spread(x, per_element) != 0
+
+    def sqrt(self, x: Value) -> Symbol:
+        x = self.spread(x, False)
+        return self.record("sqrt", (x,), x.dtype)
+
+    def maximum(self, x: Value, y: Value) -> Symbol:
+        per_element = any(isinstance(v, Symbol) and v.per_element for v in (x, y))
+        arguments, dtype = self._matched(self.spread(x, per_element), self.spread(y, per_element))
+        return self.record("maximum", arguments, dtype)
+
+    def minimum(self, x: Value, y: Value) -> Value:
+        return -self.maximum(-x, -y)
+
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        if not isinstance(condition, Symbol):
+            return x if condition else y
+        condition = self._condition(condition)
+        # A back end takes the result's dtype and shape from a branch.
+        if not any(
+            isinstance(v, Symbol) and v.per_element >= condition.per_element for v in (x, y)
+        ):
+            x = self.spread(x, condition.per_element)
+        arguments, dtype = self._matched(x, y)
+        return self.record("where", (condition, *arguments), dtype)
+
+    def full_like(self, x: Symbol, value: Value) -> Symbol:
+        return self.record("full_like", *self._matched(x, value))
+
+    def bits(self, x: Symbol) -> Symbol:
+        return self.record("bits", (x,), "int32")
+
+    def from_bits(self, x: Symbol) -> Symbol:
+        return self.record("from_bits", (x,), "float32")
+
+    def cast(self, x: Symbol, dtype: str) -> Symbol:
+        return x if x.dtype == dtype else self.record("cast", (x, dtype), dtype)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"there is no ops.{name}")
