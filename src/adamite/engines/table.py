@@ -9,7 +9,6 @@ import math
 import struct
 from array import array
 from collections.abc import Sequence
-from itertools import repeat
 
 import numpy as np
 
@@ -62,8 +61,10 @@ def row(template: bytes, group: int, stream: int) -> bytes:
 
 def build(rows: Sequence[bytes], starts: Sequence[int]) -> tuple[np.ndarray, int]:
     """A table whose addresses are all 0, and its own address."""
-    width = max(map(len, rows))
-    cells = array("q", b"".join(map(bytes.ljust, rows, repeat(width), repeat(b"\0"))))
+    joined, width = b"".join(rows), max(map(len, rows))
+    if len(joined) < width * len(rows):  # some have more axes than others
+        joined = b"".join([row.ljust(width, b"\0") for row in rows])
+    cells = array("q", joined)
     table = np.ndarray((len(rows), width // 8), np.int64, cells)
     table[:, START] = starts
     return table, cells.buffer_info()[0]

@@ -49,7 +49,9 @@ def _prove() -> Reader:
     wrapped = _Wrapper(weights, spec)
     addresses = np.zeros((2, 2), np.int64)
     records = [reader.record([gradient, wrapped]), reader.record([gradient, weights])]
-    check = CompiledCheck(reader, [record.address for record in records], addresses)
+    check = CompiledCheck(
+        reader, [record.address for record in records], addresses, addresses.ctypes.data
+    )
 
     def findings(*second_row: Any, first_weights: Any = wrapped) -> int:
         return check(tuple(zip((gradient, first_weights), second_row, strict=True)))

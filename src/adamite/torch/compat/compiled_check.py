@@ -153,9 +153,12 @@ class CompiledCheck:
     `records` are the addresses of records, which the caller keeps. A row with 0 is passed over.
     """
 
-    def __init__(self, reader: Reader, records: Sequence[int], addresses: np.ndarray) -> None:
+    def __init__(
+        self, reader: Reader, records: Sequence[int], addresses: np.ndarray, start: int
+    ) -> None:
+        """`start` is the address of `addresses`, which NumPy is slow to tell."""
         rows, columns = addresses.shape
-        job = [rows, columns, addresses.__array_interface__["data"][0], addresses.strides[0]]
+        job = [rows, columns, start, addresses.strides[0]]
         self._job = array("q", [*job, 0, 0, 0, reader.lazy_deleter, *records, *[0] * rows])
         self._address, self._function = self._job.buffer_info()[0], reader.function
         self._kept = reader, addresses

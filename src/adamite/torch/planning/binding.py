@@ -1,7 +1,7 @@
 """A schedule for the parameters that have gradients, and the check that it fits a step."""
 
 from collections.abc import Mapping, Sequence
-from itertools import repeat
+from itertools import compress, count, repeat
 from operator import is_, is_not
 from typing import Any
 
@@ -15,8 +15,19 @@ from adamite.torch.distributed.shards import UNSHARDED
 from adamite.torch.planning.layout_check import BatchCheck, TensorLayout, picker
 
 
-def presence(gradients: Sequence[Any]) -> list[bool]:
-    return [*map(is_not, gradients, repeat(None))]
+class Active:
+    """The parameters that have a gradient in a step."""
+
+    def __init__(self, present: list[bool]) -> None:
+        self.present = present
+        self.places = [*compress(count(), present)]
+        self.pick = picker(self.places, len(present))
+
+    @classmethod
+    def among(cls, gradients: Sequence[Any], last: "Active | None") -> "Active":
+        """`last` itself, if it is still right."""
+        present = [*map(is_not, gradients, repeat(None))]
+        return last if last is not None and last.present == present else cls(present)
 
 
 def entries_of(state: Mapping[Tensor, Any], params: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -30,13 +41,9 @@ def entries_of(state: Mapping[Tensor, Any], params: Sequence[Tensor]) -> tuple[A
 class Binding:
     """It holds a step's tensors from a check until `release`, and none between steps."""
 
-    def __init__(
-        self, schedule: Schedule[TensorLayout], present: list[bool], active: list[int]
-    ) -> None:
-        """`present` says which parameters have gradients, and `active` lists those."""
-        self.schedule, self.present = schedule, present
-        self._pick = picker(active, len(present))
-        self._checks = [BatchCheck(batch, len(active)) for batch in schedule.batches]
+    def __init__(self, schedule: Schedule[TensorLayout], active: Active) -> None:
+        self.schedule, self.active = schedule, active
+        self._checks = [BatchCheck(batch, len(active.places)) for batch in schedule.batches]
         self.sharded = any(batch.key.shards != UNSHARDED for batch in schedule.batches)
         self.params: Sequence[Tensor] = ()
         """Those that are to be stepped."""
@@ -47,16 +54,10 @@ class Binding:
     def holds(
         self, params: Sequence[Tensor], gradients: Sequence[Any], state: Mapping[Tensor, Any]
     ) -> bool:
-        """Take a step's tensors. False unless they fit their rows, and are safe where they are.
+        """Take the active parameters. False unless they fit their rows, and lie where it is safe.
 
         This runs for every tensor in every step, so each loop is one inside the interpreter.
         """
-        if len(params) != len(self.present):
-            return False
-        if self._pick is not tuple:  # otherwise the check itself notices a missing gradient
-            if presence(gradients) != self.present:
-                return False
-            params, gradients = self._pick(params), self._pick(gradients)
         self.params, entries, findings = params, entries_of(state, params), 0
         try:
             for check in self._checks:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite.engines import Batch, BatchKey, Layout
+from adamite.engines import Batch, BatchKey, Layout, table
 from adamite.engines.memory import Footprint
 from adamite.torch.compat import internals
 from adamite.torch.compat.check_proof import READER
@@ -97,7 +97,8 @@ class BatchCheck:
         records = [*map(_record_address, batch.layouts)]
         self._slow_rows = [*compress(count(), map(not_, records))]
         reader = READER.get() if len(self._slow_rows) < len(records) else None
-        self._compiled = reader and CompiledCheck(reader, records, batch.addresses)
+        start = batch.address + 8 * table.ADDRESSES
+        self._compiled = reader and CompiledCheck(reader, records, batch.addresses, start)
         self.mismatches: list[int] = []
         """The members of the schedule that the last call found wanting."""
 

@@ -5,7 +5,7 @@ while it is being checked or changed, and put back only when whole, so an except
 leaves either a right binding or none.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -17,7 +17,7 @@ from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
 from adamite.torch.groups import Group, Place
 from adamite.torch.planning import engine_selection
-from adamite.torch.planning.binding import Binding
+from adamite.torch.planning.binding import Active, Binding
 from adamite.torch.planning.engine_selection import Preference
 from adamite.torch.planning.group_settings import GroupSettings
 from adamite.torch.planning.revision import Revision
@@ -25,6 +25,30 @@ from adamite.torch.planning.rows import Outline, Rows
 from adamite.torch.protocol import Optimizer
 
 _gradient = attrgetter("grad")
+
+
+def _gather(
+    binding: Binding | None, params: Sequence[Tensor], state: Mapping[Tensor, Any]
+) -> tuple[Active, Sequence[Tensor], Sequence[Any], bool]:
+    """Which parameters are active, those and their gradients, and whether the binding holds.
+
+    It comes before anything can fail, since it may take collectives and ranks differ after it.
+    """
+    plain = binding is not None and not binding.sharded
+    gradients = tuple(map(_gradient, params)) if plain else internals.gradients(params)
+    last = None if binding is None else binding.active
+    # Where all were active there is no need to look first: the check notices a missing gradient.
+    hopeful = last is not None and len(last.places) == len(last.present) == len(params)
+    if binding and hopeful and binding.holds(params, gradients, state):
+        return binding.active, params, gradients, True
+    active = Active.among(gradients, last)
+    params, gradients = active.pick(params), active.pick(gradients)
+    binding = binding if active is last else None
+    if binding and not hopeful and binding.holds(params, gradients, state):
+        return active, params, gradients, True
+    local = shards.local_gradients(params, gradients)
+    holds = binding is not None and local is not gradients and binding.holds(params, local, state)
+    return active, params, local, holds
 
 
 class Plan:
@@ -47,16 +71,7 @@ class Plan:
         `sizes` says how many of the parameters are in each group.
         """
         binding, self.binding, self._revision = self.binding, None, None
-        state = optimizer.state
-        plain = binding is not None and not binding.sharded
-        gradients = tuple(map(_gradient, params)) if plain else internals.gradients(params)
-        holds = binding is not None and binding.holds(params, gradients, state)
-        if not holds:
-            # Before anything can fail: it may take collectives, and ranks differ after it.
-            local = shards.local_gradients(params, gradients)
-            if binding is not None and local is not gradients:
-                holds = binding.holds(params, local, state)
-            gradients = local
+        active, params, gradients, holds = _gather(binding, params, optimizer.state)
 
         reading, rows = self._settings.read(optimizer), self._rows
         preference = optimizer.engine, optimizer.max_grad_norm is not None
@@ -67,9 +82,8 @@ class Plan:
             self._rows, holds = rows, False
         if binding is None or not holds:
             self._meshes = None
-            self._revision = Revision(
-                optimizer, rows, params, gradients, bool(reading.table.tensors)
-            )
+            by_group = bool(reading.table.tensors)
+            self._revision = Revision(optimizer, rows, active, params, gradients, by_group)
             binding = self._revision.bind(binding)
         binding.schedule.configure(reading.table)
         self.binding = binding

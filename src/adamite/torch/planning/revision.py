@@ -14,8 +14,7 @@ from adamite.torch import groups
 from adamite.torch import state as states
 from adamite.torch.distributed import shards
 from adamite.torch.planning import examine
-from adamite.torch.planning.binding import Binding, entries_of, presence
-from adamite.torch.planning.layout_check import picker
+from adamite.torch.planning.binding import Active, Binding, entries_of
 from adamite.torch.planning.rows import Rows
 from adamite.torch.protocol import Optimizer
 
@@ -30,15 +29,13 @@ class Revision:
         self,
         optimizer: Optimizer,
         rows: Rows,
+        active: Active,
         params: Sequence[Tensor],
         gradients: Sequence[Any],
         by_group: bool,
     ) -> None:
         self._param_groups, self._rows, self._by_group = optimizer.param_groups, rows, by_group
-        self._present = presence(gradients)
-        self._active = [*compress(count(), self._present)]
-        self._pick = pick = picker(self._active, len(params))
-        self._params, self._gradients = pick(params), [*pick(gradients)]
+        self._active, self._params, self._gradients = active, params, [*gradients]
         self._entries = [*entries_of(optimizer.state, self._params)]
         self._new: dict[int, dict[str, Any]] = {}
         """Entries by their parameters' ids, so that one that is listed twice has one."""
@@ -48,18 +45,15 @@ class Revision:
     def bind(self, last: Binding | None) -> Binding:
         """Raises RuntimeError, with the parameter's name, for one that can't be stepped."""
         binding, rows = last, self._rows.rows
-        unknown = map(not_, self._pick(rows))
+        unknown = map(not_, self._active.pick(rows))
         stateless = map(is_not, map(type, self._entries), repeat(dict))
         doubtful = [*compress(count(), map(or_, unknown, stateless))]
         while True:
             for member in doubtful:
                 self._renew(member)
-            wanted = self._pick(rows)
-            if binding is None or (binding.present, binding.schedule.rows) != (
-                self._present,
-                wanted,
-            ):
-                binding = Binding(Schedule(wanted), self._present, self._active)
+            wanted = self._active.pick(rows)
+            if not binding or binding.active is not self._active or binding.schedule.rows != wanted:
+                binding = Binding(Schedule(wanted), self._active)
             if self._examined and self._new:  # in case one that was converted is listed twice
                 self._entries = [*map(self._new.get, map(id, self._params), self._entries)]
             tensors = self._params, self._gradients, self._entries
@@ -70,7 +64,7 @@ class Revision:
             except SelfOverlapError as error:
                 self._refuse(error.member, error)
             if schedule is not binding.schedule:
-                binding = Binding(schedule, self._present, self._active)
+                binding = Binding(schedule, self._active)
                 binding.mismatches(*tensors)
             if not endangered:
                 return binding
@@ -81,7 +75,7 @@ class Revision:
 
     def _renew(self, member: int) -> None:
         """Guess a member's row the first time that it is in doubt, and examine it the second."""
-        n, param, grad = self._active[member], self._params[member], self._gradients[member]
+        n, param, grad = self._active.places[member], self._params[member], self._gradients[member]
         group = self._param_groups[self._rows.places[n].group]
         entry = self._entries[member] = self._new.get(id(param), self._entries[member])
         if member not in self._guessed and (entry is None or isinstance(entry, dict)):
@@ -105,7 +99,7 @@ class Revision:
             self._new[id(param)] = self._entries[member] = new
 
     def _refuse(self, member: int, cause: object) -> NoReturn:
-        name = groups.name_of(self._param_groups, self._rows.places[self._active[member]])
+        name = groups.name_of(self._param_groups, self._rows.places[self._active.places[member]])
         raise RuntimeError(f"Can't step {name}: {cause}. Nothing was changed.") from None
 
     def commit(self, state: MutableMapping[Tensor, Any]) -> None:
