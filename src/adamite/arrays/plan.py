@@ -34,7 +34,7 @@ class _Entry(NamedTuple):
 def _looks(p: Any, g: Any) -> tuple[Any, ...] | None:
     if type(g) is not np.ndarray or not isinstance(p, np.ndarray):
         return None
-    return type(p), p.shape, p.strides, p.dtype, p.flags.writeable, g.shape, g.strides, g.dtype
+    return type(p), (p.shape, p.strides, p.dtype, p.flags.writeable), (g.shape, g.strides, g.dtype)
 
 
 def _entry(leaf: Leaf, storage: Storage, param: np.ndarray, grad: np.ndarray) -> _Entry:
@@ -88,7 +88,17 @@ class Plan:
             for row, n in enumerate(batch.members):
                 entry = self._entries[n]
                 reach = entry.row.layout.lows[0], entry.row.layout.highs[0]
-                self._checks[n] = entry.looks, address(params[n]), *reach, cells, row
+                place = address(params[n])
+                _, weights, gradient = entry.looks
+                self._checks[n] = (
+                    params[n],
+                    place,
+                    (place.value, *weights),
+                    gradient,
+                    *reach,
+                    cells,
+                    row,
+                )
 
     def _scheduled(
         self, params: Sequence[Any], grads: Sequence[Any]
@@ -97,8 +107,8 @@ class Plan:
         for batch in schedule.batches:
             batch.addresses[:] = [
                 [
-                    self._address(grads[n]),
-                    self._address(params[n]),
+                    self._address(grads[n]).value,
+                    self._address(params[n]).value,
                     *self._entries[n].state_addresses,
                 ]
                 for n in batch.members
@@ -108,10 +118,15 @@ class Plan:
     def bind(self, params: Sequence[Any], grads: Sequence[Any]) -> bool:
         """Point the tables at these gradients. False if anything else is not as it was."""
         address, lows, highs = self._address, self._lows, self._highs
-        for p, g, (looks, place, low, high, cells, row) in zip(params, grads, self._checks):  # noqa: B905
-            if _looks(p, g) != looks or address(p) != place:
+        checks = zip(params, grads, self._checks)  # noqa: B905  # `strict` costs 3% of a small step
+        for p, g, (param, place, weights, gradient, low, high, cells, row) in checks:
+            if p is not param or type(g) is not np.ndarray:
                 return False
-            cells[row] = start = address(g)
+            if (place.value, p.shape, p.strides, p.dtype, p.flags.writeable) != weights:
+                return False
+            if (g.shape, g.strides, g.dtype) != gradient:
+                return False
+            cells[row] = start = address(g).value
             after = bisect_right(highs, start + low)  # as in Footprint.meetings, which is slower
             if after < len(lows) and lows[after] < start + high and low < high:
                 return False

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -124,7 +125,7 @@ class RuleOptimizer:
             if lr != self._rate:
                 options.STEP["lr"].check("lr", lr)
                 self._rate = None
-                setup.table.set_rates([float(lr)])
+                setup.table.set_plain_rates([float(lr)])
                 self._rate = float(lr)
 
             clip, self.grad_norm = 1.0, None
@@ -132,15 +133,11 @@ class RuleOptimizer:
                 total = 0.0
                 for engine in plan.schedule.engines:
                     total += engine.sum_of_squares()
-                limits = self.max_grad_norm, self.nonfinite
-                clip = guard.decide(self, math.sqrt(total), *limits, lambda: self._culprits(arrays))
+                norm, culprits = math.sqrt(total), partial(_culprits, self._leaves, arrays)
+                clip = guard.decide(self, norm, self.max_grad_norm, self.nonfinite, culprits)
             if clip is not None:
                 self.nonfinite_names, self._states = [], plan.states
                 plan.schedule.update(clip)
-
-    def _culprits(self, grads: Sequence[np.ndarray]) -> list[str]:
-        pairs = zip(self._leaves, grads, strict=True)
-        return [f"params{leaf.path}" for leaf, grad in pairs if not np.isfinite(grad).all()]
 
     def _settings(self, given: Options) -> Settings:
         """Check a whole set of options."""
@@ -234,6 +231,11 @@ class RuleOptimizer:
         # Joblib, and pickle's out-of-band buffers, can hand over memory that is not ours to write.
         self._states = [{key: np.array(x) for key, x in one.items()} for one in self._states]
         self._start()
+
+
+def _culprits(leaves: Sequence[Leaf], grads: Sequence[np.ndarray]) -> list[str]:
+    pairs = zip(leaves, grads, strict=True)
+    return [f"params{leaf.path}" for leaf, grad in pairs if not np.isfinite(grad).all()]
 
 
 def _is_same(a: Storage, b: Storage) -> bool:

@@ -135,15 +135,17 @@ class EagerEngine(Engine):
         return total if isinstance(total, Tensor) else float(total)
 
     def update(self, clip: Any, skip: Any) -> None:
-        batch = self.batch
+        batch, known = self.batch, dict[Any, Any]()
+        if isinstance(clip, Tensor) and not clip.is_cpu:
+            clip = clip.to(self.device)
         with torch.set_grad_enabled(self._differentiable), np.errstate(all="ignore"):
             for row, *own in zip(batch.rows, *batch.tensors, strict=True):
                 tensors = dict(zip(batch.names, own, strict=True))
                 # With t on the host, the host must know. Otherwise the device decides.
                 if skip is None or not tensors["step"].is_cpu:
-                    self._step(row, tensors, clip, skip)
+                    self._step(row, tensors, clip, skip, known)
                 elif not skip:
-                    self._step(row, tensors, clip, None)
+                    self._step(row, tensors, clip, None, known)
 
     def _shared(self, value: Any) -> Any:
         """A number where that costs no wait and loses no derivative; else a float64 tensor.
@@ -151,28 +153,38 @@ class EagerEngine(Engine):
         NumPy's numbers give NaN and infinity, as kernels do, where Python's would raise.
         """
         if not isinstance(value, Tensor):
-            return np.float64(np.asarray(value).item())
+            return np.float64(value.item() if isinstance(value, np.ndarray) else value)
         tracked = self._differentiable and value.requires_grad
         if type(value) is Tensor and value.is_cpu and not tracked:
             return np.float64(value.item())
         return value.reshape(()).to(torch.float64, copy=True)
 
+    def _per_tensor(
+        self, row: Row[Layout], scalars: Mapping[str, Any], clip: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The coefficients, and the new scalars."""
+        settings = {name: self._shared(x) for name, x in self.settings.group(row.group).items()}
+        inputs = self._program.inputs(settings, scalars, self._shared(clip), row.stream)
+        coefficients = self._program.coefficients(OPS, inputs).items()
+        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in coefficients}
+        return plain, self._program.advance(OPS, inputs)
+
     def _step(
-        self, row: Row[Layout], tensors: Mapping[str, Tensor], clip: Any, skip: Tensor | None
+        self,
+        row: Row[Layout],
+        tensors: Mapping[str, Tensor],
+        clip: Any,
+        skip: Tensor | None,
+        known: dict[Any, Any],
     ) -> None:
         program = self._program
-        if isinstance(clip, Tensor) and not clip.is_cpu:
-            clip = clip.to(self.device)
-        inputs = program.inputs(
-            {name: self._shared(x) for name, x in self.settings.group(row.group).items()},
-            {name: self._shared(tensors[name]) for name in program.scalars},
-            self._shared(clip),
-            row.stream,
-        )
-        coefficients = {
-            name: x.item() if isinstance(x, np.generic) else x
-            for name, x in program.coefficients(OPS, inputs).items()
-        }
+        scalars = {name: self._shared(tensors[name]) for name in program.scalars}
+        # Most rows of a group have the same t, and so the same coefficients.
+        reusable = not any(isinstance(x, Tensor) for x in scalars.values())
+        key = (row.group, row.stream * program.rounds, *scalars.values()) if reusable else None
+        if key is None or key not in known:
+            known[key] = self._per_tensor(row, scalars, clip)
+        coefficients, advanced = known[key]
 
         def write(target: Tensor, value: Any) -> None:
             if not isinstance(value, Tensor):
@@ -190,5 +202,5 @@ class EagerEngine(Engine):
             olds = set(map(id, stored.values()))
             for name, value in [(k, x.clone() if id(x) in olds else x) for k, x in new.items()]:
                 write(piece[name], value)
-        for name, value in program.advance(OPS, inputs).items():
+        for name, value in advanced.items():
             write(tensors[name], value)

@@ -10,8 +10,6 @@ import numpy as np
 from adamite.options import is_constant
 from adamite.rules.base import Rule, Settings
 
-_PLAIN = {float, int}
-
 
 class SettingsTable:
     """Only the rates change in place, as schedulers make them at every step."""
@@ -37,11 +35,15 @@ class SettingsTable:
             self.tensors[row, column] = value
 
     def set_rates(self, rates: Sequence[Any]) -> None:
-        if not self.tensors and {*map(type, rates)} <= _PLAIN:
-            self._rate_column[:] = array("d", rates)
+        for row, rate in enumerate(rates):
+            self._set(row, self._rate, rate)
+
+    def set_plain_rates(self, rates: Sequence[float]) -> None:
+        """`set_rates` for Python's own numbers, in less time."""
+        if self.tensors:  # of which some may be the last rates
+            self.set_rates(rates)
         else:
-            for row, rate in enumerate(rates):
-                self._set(row, self._rate, rate)
+            self._rate_column[:] = array("d", rates)
 
     def group(self, row: int) -> dict[str, Any]:
         """One group's settings by name: floats, and one-element tensors."""

@@ -78,7 +78,8 @@ class Stepper:
             if only_state:
                 plan.commit(optimizer)
                 return
-            self.guard.reset()
+            if self.guard.grad_norm is not None:
+                self.guard.reset()
             decision = self._decide(optimizer, params) if guarded else (1.0, None)
             if decision is not None:
                 plan.commit(optimizer)

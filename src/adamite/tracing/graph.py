@@ -8,6 +8,7 @@ from adamite.ops import Ops, Value
 
 # A NaN in any argument of these makes the result NaN.
 _SPREADS_NAN = {"add", "sub", "mul", "truediv", "abs", "sqrt", "maximum", "cast"}
+_OPERATORS = vars(operator)
 
 
 class Name(str):
@@ -42,7 +43,7 @@ class Graph:
         """Work out the wanted values, and no others. Any value may be given, not only inputs."""
         values = dict(given)
         for name, (operation, arguments, _, _), spent in self._route(given, wanted):
-            function = getattr(operator, operation, None) or getattr(ops, operation)
+            function = _OPERATORS.get(operation) or getattr(ops, operation)
             values[name] = function(*[values[x] if type(x) is Name else x for x in arguments])
             for old in spent:  # on tensors, each holds memory
                 del values[old]

@@ -31,8 +31,8 @@ _SPEC, _TYPE, _KEYS, _KIND, _ITEMSIZE, _REACH, _AXES, _SHAPE = range(8)
 
 
 def _compile(fields: Fields) -> Any:
-    TYPE, ITEMS, IMPL, STORAGE, AXES, SIZES, STRIDES, OFFSET, KIND, KEYS = fields[:10]
-    DATA, NBYTES, DELETER = fields[10:]
+    TYPE, LENGTH, ITEMS, IMPL, STORAGE, AXES, SIZES, STRIDES, OFFSET, KIND, KEYS = fields[:11]
+    DATA, NBYTES, DELETER = fields[11:]
 
     def check(job_at: int, columns_at: int) -> int:
         """Takes a job, and a tuple that has a tuple of tensors for each column."""
@@ -42,8 +42,10 @@ def _compile(fields: Fields) -> Any:
             record, at = words(record_at), record_at + 8 * _TENSORS
             addresses = words(job[_ADDRESSES] + row * job[_ROW_BYTES])
             while record_at != 0 and column < job[_COLUMNS]:
-                expected = words(at)
-                tensor, spec = words(words(columns_at)[ITEMS + column])[ITEMS + row], 0
+                expected, tensors = words(at), words(words(columns_at)[ITEMS + column])
+                if tensors[LENGTH] != job[_ROWS]:
+                    break
+                tensor, spec = tensors[ITEMS + row], 0
                 if words(tensor)[TYPE] == record[_WRAPPER]:
                     spec = words(tensor)[record[_SPEC_AT]]
                     tensor = words(tensor)[record[_SHARD_AT]]
@@ -85,9 +87,9 @@ def _compile(fields: Fields) -> Any:
                             high = middle
                     if low < job[_RANGES] and words(job[_LOWS])[low] < data + expected[_REACH]:
                         findings |= ENDANGERED
-                elif addresses[column] != data:
-                    findings |= MOVED
-                addresses[column] = data
+                if addresses[column] != data:  # a needless write would cost other cores their copy
+                    addresses[column] = data
+                    findings |= MOVED * (column != 0)
                 at += 8 * (_SHAPE + 2 * axes)
                 column += 1
             if record_at != 0 and column < job[_COLUMNS]:
@@ -162,7 +164,6 @@ class CompiledCheck:
         self._job = array("q", [*job, 0, 0, 0, reader.lazy_deleter, *records, *[0] * rows])
         self._address, self._function = self._job.buffer_info()[0], reader.function
         self._kept = reader, addresses
-        self._lengths = [rows] * columns
 
     def protect(self, footprint: Footprint | None) -> None:
         """From now on, report the gradients that lie in this footprint."""
@@ -174,13 +175,11 @@ class CompiledCheck:
             self._job[_LOWS : _RANGES + 1] = ranges
 
     def __call__(self, columns: tuple[tuple[Any, ...], ...]) -> int:
-        """All the rows' findings together."""
-        if [*map(tuple.__len__, columns)] != self._lengths:
-            raise ValueError("the columns do not fit the table")
+        """All the rows' findings together. There must be a tuple for each column of addresses."""
         findings: int = self._function(self._address, id(columns))
         return findings
 
     def mismatches(self) -> list[int]:
         """The rows that the last call found wanting."""
-        findings = self._job[-self._lengths[0] :]
+        findings = self._job[-self._job[_ROWS] :]
         return [row for row, found in enumerate(findings) if found & MISMATCH]

@@ -7,11 +7,15 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch._compile import _disable_dynamo
 from torch.optim import optimizer as _optimizers
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+increment_versions = torch._C._increment_version
+"""`torch.autograd.graph.increment_version` for a sequence, without its wrapper's microsecond."""
 
 
 def is_addressable(tensor: Tensor) -> bool:
@@ -28,14 +32,14 @@ def is_addressable(tensor: Tensor) -> bool:
     )
 
 
-def _is_observed(optimizer: torch.optim.Optimizer) -> bool:
+def _is_observed(optimizer: torch.optim.Optimizer) -> object:
     """Whether a step hook or the profiler wants to see this optimizer's steps."""
-    return bool(
+    return (
         optimizer._optimizer_step_pre_hooks
         or optimizer._optimizer_step_post_hooks
         or _optimizers._global_optimizer_pre_hooks
         or _optimizers._global_optimizer_post_hooks
-        or torch._C._autograd._profiler_enabled()
+        or _profiler_enabled()
     )
 
 

@@ -19,8 +19,9 @@ class Fields(NamedTuple):
 
     type: int
     """In any Python object."""
+    length: int
+    """In a tuple, like the next."""
     items: int
-    """In a tuple."""
     impl: int
     """In a tensor's Python object. The next seven are in that `TensorImpl`."""
     storage: int
@@ -80,6 +81,7 @@ def find() -> tuple[Fields, int]:
     deleter, shared = _lazy_deleter(data)
     fields = Fields(
         type=_find("an object's type", [five, None, probes], id, lambda x: [id(type(x))], header),
+        length=_find("a tuple's length", [probes, probes * 9], id, lambda x: [len(x)], header + 1),
         items=_find(
             "a tuple's items", [probes], id, lambda x: map(id, x), tuple.__basicsize__ // 8 + 1
         ),

@@ -11,7 +11,7 @@ from adamite.rules.base import Rule, Settings
 from adamite.torch import groups
 from adamite.torch.protocol import Optimizer
 
-_rate = itemgetter("lr")
+_rate, _flat = itemgetter("lr"), chain.from_iterable
 _PLAIN = {float, int}
 
 
@@ -21,43 +21,50 @@ class Reading(NamedTuple):
     table: SettingsTable
     structures: list[tuple[Any, ...]]
     """Each group's structural options."""
-    snapshot: Snapshot
+    numbers: Snapshot
+    """Of the other options, of all the groups."""
     by_group: list[tuple[Snapshot, Settings]]
 
 
 class GroupSettings:
     def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self._values = itemgetter(*(name for name in groups.declared(rule) if name != "lr"))
-        self._structure = itemgetter(*groups.structural(rule))
+        self._rule, structural = rule, groups.structural(rule)
+        self._structure = itemgetter(*structural)
+        self._numbers = itemgetter(*(x for x in rule.all_options if x not in ("lr", *structural)))
         self._reading: Reading | None = None
 
     def read(self, optimizer: Optimizer) -> Reading:
         """Check the options that have changed, and put the present rates in the table."""
         param_groups, reading = optimizer.param_groups, self._reading
         try:
-            values = [*chain.from_iterable(map(self._values, param_groups))]
-        except KeyError:  # the groups may have come from torch's optimizer
-            for group in param_groups:
-                group.update({key: x for key, x in optimizer.defaults.items() if key not in group})
-            values = [*chain.from_iterable(map(self._values, param_groups))]
-        if reading is None or not reading.snapshot.matches(values):
-            reading = self._reading = self._read_afresh(optimizer, values)
+            same = (
+                reading is not None
+                and [*map(self._structure, param_groups)] == reading.structures
+                and reading.numbers.matches([*_flat(map(self._numbers, param_groups))])
+            )
+        except KeyError:
+            same = False
+        if reading is None or not same:
+            reading = self._reading = self._read_afresh(optimizer)
         rates = [*map(_rate, param_groups)]
-        if not ({*map(type, rates)} <= _PLAIN and math.isfinite(sum(rates))):
+        if _PLAIN.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
+            reading.table.set_plain_rates(rates)
+        else:
             groups.check_rates(rates)
-        reading.table.set_rates(rates)
+            reading.table.set_rates(rates)
         return reading
 
-    def _read_afresh(self, optimizer: Optimizer, values: list[Any]) -> Reading:
+    def _read_afresh(self, optimizer: Optimizer) -> Reading:
+        param_groups, by_group = optimizer.param_groups, []
         known = dict(enumerate(self._reading.by_group if self._reading else ()))
-        by_group = []
-        for number, group in enumerate(optimizer.param_groups):
-            own = self._values(group)
+        for number, group in enumerate(param_groups):
+            if missing := optimizer.defaults.keys() - group.keys():  # as in one of torch's groups
+                group.update({key: x for key, x in optimizer.defaults.items() if key in missing})
+            own = (*self._numbers(group), *self._structure(group))
             if number in known and known[number][0].matches(own):
                 by_group.append(known[number])
             else:
                 by_group.append((Snapshot(own), groups.settings(self._rule, group)))
         table = SettingsTable(self._rule, [settings for _, settings in by_group])
-        structures = [*map(self._structure, optimizer.param_groups)]
-        return Reading(table, structures, Snapshot(values), by_group)
+        numbers = Snapshot([*_flat(map(self._numbers, param_groups))])
+        return Reading(table, [*map(self._structure, param_groups)], numbers, by_group)

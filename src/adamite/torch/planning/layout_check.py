@@ -38,14 +38,18 @@ def picker(indices: Sequence[int], length: int) -> Callable[[Sequence[Any]], tup
     return lambda items: tuple([items[index] for index in indices])
 
 
-def _describe(value: Any) -> tuple[Any, ...]:
-    """All that the examination of a tensor rests on."""
+def _describe(value: Any) -> tuple[tuple[Any, ...], int]:
+    """All that the examination of a tensor rests on; and its address, or 0 if it has none."""
     if not isinstance(value, Tensor):
-        return (type(value),)
-    x = shards.local(value)
+        return (type(value),), 0
+    placement = shards.placement(value)
+    x = value if placement is None else internals.local_tensor(value)
     trained = x.is_leaf and x.requires_grad  # which differentiable=True refuses
-    common = shards.placement(value), type(x), x.dtype, x.device, x.layout, x.shape, trained
-    return (*common, x.stride(), fits_storage(x)) if internals.is_addressable(x) else common
+    common = placement, type(x), x.dtype, x.device, x.layout, x.shape, trained
+    if not internals.is_addressable(x):
+        return common, 0
+    fits = fits_storage(x)
+    return (*common, x.stride(), fits), x.data_ptr() if fits else 0
 
 
 class TensorLayout(Layout):
@@ -70,17 +74,14 @@ class TensorLayout(Layout):
         ordered = [tensors[name] for name in (*key.format.operands, *key.format.scalars)]
         reader = READER.get() if key.engine.compiled else None
         self.record = NO_RECORD if reader is None else reader.record(ordered)
-        self._descriptions = [] if self.record.address else [*map(_describe, ordered)]
+        self._descriptions = () if self.record.address else tuple(_describe(x)[0] for x in ordered)
 
     def addresses(self, gradient: Any, weights: Tensor, *state: Any) -> list[int] | None:
         """Those of tensors that have this layout, by asking torch; or None if they do not."""
         if shards.placement(gradient) == shards.placement(weights):
             gradient = shards.local(gradient)
-        tensors = gradient, weights, *state
-        if [*map(_describe, tensors)] != self._descriptions:
-            return None
-        local = map(shards.local, tensors)
-        return [x.data_ptr() if internals.is_addressable(x) else 0 for x in local]
+        descriptions, addresses = zip(*map(_describe, (gradient, weights, *state)), strict=True)
+        return list(addresses) if descriptions == self._descriptions else None
 
 
 class BatchCheck:
@@ -91,7 +92,8 @@ class BatchCheck:
 
     def __init__(self, batch: Batch[TensorLayout], rows: int) -> None:
         """`rows` counts those of the whole schedule."""
-        self._batch, self._pick, self._keys = batch, picker(batch.members, rows), batch.names[2:]
+        self._batch, self._pick = batch, picker(batch.members, rows)
+        self._keys = [*map(repeat, batch.names[2:])]
         self._lengths = [*map(_entry_length, batch.layouts)]
         self._unwraps = batch.key.shards != shards.UNSHARDED and batch.key.engine.reads_tensors
         records = [*map(_record_address, batch.layouts)]
@@ -113,9 +115,10 @@ class BatchCheck:
         """The findings: 0 if all is as it was. Raises TypeError if an entry is not a dict."""
         pick = self._pick
         entries = pick(entries)
-        state = [tuple(map(dict.get, entries, repeat(key))) for key in self._keys]
-        columns = (pick(gradients), pick(params), *state)
-        findings = self._compiled(columns) if self._compiled else 0
+        columns = [pick(gradients), pick(params)]
+        for key in self._keys:
+            columns.append(tuple(map(dict.get, entries, key)))
+        findings = self._compiled(tuple(columns)) if self._compiled else 0
         lengths = [*map(len, entries)]
         if findings & MISMATCH or self._slow_rows or lengths != self._lengths:
             findings |= self._look_closer(columns, lengths, findings)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from adamite.rules import Rule
@@ -38,7 +37,7 @@ def _gather(
     gradients = tuple(map(_gradient, params)) if plain else internals.gradients(params)
     last = None if binding is None else binding.active
     # Where all were active there is no need to look first: the check notices a missing gradient.
-    hopeful = last is not None and len(last.places) == len(last.present) == len(params)
+    hopeful = last is not None and last.pick is tuple and len(last.places) == len(params)
     if binding and hopeful and binding.holds(params, gradients, state):
         return binding.active, params, gradients, True
     active = Active.among(gradients, last)
@@ -116,9 +115,9 @@ class Plan:
         binding = self.binding
         assert binding is not None
         # So that autograd refuses a graph that was built on the old weights.
-        torch.autograd.graph.increment_version(binding.params)
+        internals.increment_versions(binding.params)
         if binding.sharded:  # a shard counts apart from its DTensor
-            torch.autograd.graph.increment_version(internals.local_tensors(binding.params))
+            internals.increment_versions(internals.local_tensors(binding.params))
         binding.schedule.update(clip, skip)
 
     def release(self) -> None:
