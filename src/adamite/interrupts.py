@@ -2,7 +2,7 @@
 
 import operator
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import starmap
 from typing import Any
 
@@ -22,3 +22,15 @@ def to_the_end(action: Callable[[], None]) -> None:
     except BaseException:
         action()
         raise
+
+
+class Progress(set[Hashable]):
+    """The parts of a job that are done, so that a second attempt can do the rest."""
+
+    def complete(self, part: Hashable, calls: Iterable[tuple[Any, ...]]) -> None:
+        """Make the calls as `all_at_once` does, and note the part as done in the same moment."""
+        all_at_once([(self.add, TORN), *calls, (self.remove, TORN), (self.add, part)])
+
+
+TORN = "torn"
+"""In a `Progress`, it says that some part is half done, so there can be no second attempt."""

@@ -14,6 +14,7 @@ from adamite.engines import table
 from adamite.engines.memory import View
 from adamite.engines.settings import SettingsTable
 from adamite.formats import Format
+from adamite.interrupts import Progress
 
 _NOWHERE = View(0, (0,), (0,), 1)
 # Some training loops need a new batch for every step, so its loops stay inside the interpreter.
@@ -103,8 +104,15 @@ class Batch(Generic[L]):
         self.addresses = self.table[:, table.ADDRESSES : table.ADDRESSES + len(self.names)]
         extents = b"".join([*map(_lows, layouts), *map(_highs, layouts)])
         self._extents = np.ndarray((2, *self.addresses.shape), np.int64, extents)
-        self.tensors: Sequence[Sequence[Any]] = ()
-        """For each of `names`, every row's tensor. Empty between steps."""
+        self.tensors: Sequence[Any] = ()
+        """Every row's tensor for the first of `names`, then for the next. Empty between steps."""
+
+    def tensors_of(self, row: int) -> Sequence[Any]:
+        return self.tensors[row :: len(self.rows)]
+
+    def column(self, name: str) -> Sequence[Any]:
+        start = self.names.index(name) * len(self.rows)
+        return self.tensors[start : start + len(self.rows)]
 
     def extents(self) -> np.ndarray:
         """The lowest byte of each tensor, by row and column; and one past the highest."""
@@ -145,11 +153,14 @@ class Engine(ABC):
         """Of the batch's gradients, in float64: a number, or a tensor on an accelerator."""
 
     @abstractmethod
-    def update(self, clip: Any, skip: Any) -> None:
+    def update(self, clip: Any, skip: Any, progress: Progress) -> None:
         """Take the step with gradients times `clip`, and advance each row's scalars.
 
         On an accelerator `clip` may be a float64 tensor, and `skip` a Boolean one that cancels
         the step, so that the host need not wait to decide.
+
+        After an interrupt it is called again with the same `progress`, in which it notes what it
+        has done, and must do only the rest. While it could not, it keeps `TORN` there.
         """
 
 

@@ -1,5 +1,6 @@
 """The plain torch engine: a program replayed as tensor operations, on any device."""
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -7,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from adamite.engines.batch import Batch, Engine, Layout, Request, Row
+from adamite.engines.batch import Batch, Engine, Layout, Request
 from adamite.formats.program import INDEX
+from adamite.interrupts import Progress
 from adamite.ops import Value
 
 # Elements at a time, which bounds the temporaries. On a CPU they then stay in the cache; an
@@ -130,22 +132,30 @@ class EagerEngine(Engine):
 
     def sum_of_squares(self) -> Any:
         with torch.set_grad_enabled(self._differentiable):
-            total = sum_of_squares(self.batch.tensors[0])
+            total = sum_of_squares(self.batch.column("gradient"))
         total = self._shared(total) if isinstance(total, Tensor) and total.is_cpu else total
         return total if isinstance(total, Tensor) else float(total)
 
-    def update(self, clip: Any, skip: Any) -> None:
-        batch, known = self.batch, dict[Any, Any]()
+    def update(self, clip: Any, skip: Any, progress: Progress) -> None:
         if isinstance(clip, Tensor) and not clip.is_cpu:
             clip = clip.to(self.device)
+        # Most rows of a group have the same t, and so the same coefficients.
+        per_tensor = functools.cache(functools.partial(self._per_tensor, self._shared(clip)))
+        batch, program = self.batch, self._program
         with torch.set_grad_enabled(self._differentiable), np.errstate(all="ignore"):
-            for row, *own in zip(batch.rows, *batch.tensors, strict=True):
-                tensors = dict(zip(batch.names, own, strict=True))
+            for number, row in enumerate(batch.rows):
+                tensors = dict(zip(batch.names, batch.tensors_of(number), strict=True))
                 # With t on the host, the host must know. Otherwise the device decides.
-                if skip is None or not tensors["step"].is_cpu:
-                    self._step(row, tensors, clip, skip, known)
-                elif not skip:
-                    self._step(row, tensors, clip, None, known)
+                on_host = tensors["step"].is_cpu
+                if (self, number) in progress or (on_host and skip):
+                    continue
+                scalars = [self._shared(tensors[name]) for name in program.scalars]
+                stream = row.stream * program.rounds
+                coefficients, advanced = per_tensor(row.group, stream, *scalars)
+                undecided = None if on_host else skip
+                self._step_elements(number, tensors, coefficients, undecided, progress)
+                writes = [_write(tensors[name], x, undecided) for name, x in advanced.items()]
+                progress.complete((self, number), writes)
 
     def _shared(self, value: Any) -> Any:
         """A number where that costs no wait and loses no derivative; else a float64 tensor.
@@ -160,47 +170,43 @@ class EagerEngine(Engine):
         return value.reshape(()).to(torch.float64, copy=True)
 
     def _per_tensor(
-        self, row: Row[Layout], scalars: Mapping[str, Any], clip: Any
+        self, clip: Any, group: int, stream: int, *scalars: Any
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The coefficients, and the new scalars."""
-        settings = {name: self._shared(x) for name, x in self.settings.group(row.group).items()}
-        inputs = self._program.inputs(settings, scalars, self._shared(clip), row.stream)
-        coefficients = self._program.coefficients(OPS, inputs).items()
-        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in coefficients}
-        return plain, self._program.advance(OPS, inputs)
-
-    def _step(
-        self,
-        row: Row[Layout],
-        tensors: Mapping[str, Tensor],
-        clip: Any,
-        skip: Tensor | None,
-        known: dict[Any, Any],
-    ) -> None:
         program = self._program
-        scalars = {name: self._shared(tensors[name]) for name in program.scalars}
-        # Most rows of a group have the same t, and so the same coefficients.
-        reusable = not any(isinstance(x, Tensor) for x in scalars.values())
-        key = (row.group, row.stream * program.rounds, *scalars.values()) if reusable else None
-        if key is None or key not in known:
-            known[key] = self._per_tensor(row, scalars, clip)
-        coefficients, advanced = known[key]
+        settings = {name: self._shared(x) for name, x in self.settings.group(group).items()}
+        named = dict(zip(program.scalars, scalars, strict=True))
+        inputs = program.inputs(settings, named, clip, stream)
+        coefficients = program.coefficients(OPS, inputs).items()
+        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in coefficients}
+        return plain, program.advance(OPS, inputs)
 
-        def write(target: Tensor, value: Any) -> None:
-            if not isinstance(value, Tensor):
-                target.fill_(value)
-                return
-            value = value.to(target.dtype)
-            target.copy_(value if skip is None else value.where(~skip.to(target.device), target))
-
+    def _step_elements(
+        self,
+        row: int,
+        tensors: Mapping[str, Tensor],
+        coefficients: dict[str, Any],
+        skip: Tensor | None,
+        progress: Progress,
+    ) -> None:
+        program, order = self._program, self.batch.layouts[row].order
         operands = {name: tensors[name] for name in program.operands}
-        for index, piece in pieces(operands, row.layout.order, program.rounds):
+        for part, (index, piece) in enumerate(pieces(operands, order, program.rounds)):
+            if (self, row, part) in progress:
+                continue
             # Autograd keeps its inputs, so it must be given copies of what is overwritten.
             stored = {k: widen(x, program.compute, self._differentiable) for k, x in piece.items()}
             new = program.step(OPS, coefficients | stored | {INDEX: index})
-            # A rule may hand one array's old value on to another.
-            olds = set(map(id, stored.values()))
-            for name, value in [(k, x.clone() if id(x) in olds else x) for k, x in new.items()]:
-                write(piece[name], value)
-        for name, value in advanced.items():
-            write(tensors[name], value)
+            olds = {*map(id, stored.values())}  # a rule may hand one array's old value to another
+            new = {name: x.clone() if id(x) in olds else x for name, x in new.items()}
+            writes = [_write(piece[name], x, skip) for name, x in new.items()]
+            progress.complete((self, row, part), writes)
+
+
+def _write(target: Tensor, value: Any, skip: Tensor | None) -> tuple[Any, ...]:
+    """The call that writes a value, unless the device says to skip."""
+    if not isinstance(value, Tensor):
+        return target.fill_, value
+    if skip is not None:
+        value = value.to(target.dtype).where(~skip.to(target.device), target)
+    return target.copy_, value

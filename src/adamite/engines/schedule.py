@@ -9,6 +9,7 @@ import numpy as np
 from adamite.engines import memory
 from adamite.engines.batch import Batch, BatchKey, Engine, L, Row
 from adamite.engines.settings import SettingsTable
+from adamite.interrupts import TORN, Progress
 
 
 class SelfOverlapError(ValueError):
@@ -105,5 +106,13 @@ class Schedule(Generic[L]):
             self._settings = settings
 
     def update(self, clip: Any = 1.0, skip: Any = None) -> None:
-        for engine in self.engines:
-            engine.update(clip, skip)
+        """Take the step. If it is interrupted once it has begun, it is finished all the same."""
+        progress = Progress()
+        try:
+            for engine in self.engines:
+                engine.update(clip, skip, progress)
+        except BaseException:
+            if progress and TORN not in progress:
+                for engine in self.engines:
+                    engine.update(clip, skip, progress)
+            raise

@@ -120,7 +120,7 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     @internals.as_step
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step, and return what `closure` returned. A step that fails changes nothing."""
+        """Take one step, and return what `closure` returned. A refused step changes nothing."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

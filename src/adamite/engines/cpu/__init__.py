@@ -10,6 +10,7 @@ from adamite.engines.batch import Batch, Engine, Layout, Request, pointer_obstac
 from adamite.engines.cpu import kernels, native, threads
 from adamite.engines.settings import SettingsTable
 from adamite.formats import Format
+from adamite.interrupts import Progress
 
 # A batch is cut into about this many pieces, so that a thread that starts late costs little.
 _PIECES = 32
@@ -30,8 +31,6 @@ def _variant(form: Format, groups: frozenset[tuple[float, ...]]) -> tuple[Any, t
 
 
 class CpuEngine(Engine):
-    """It finishes a batch that it has begun, even if it is interrupted."""
-
     pool: ClassVar[threads.Pool] = threads.OWN_POOL
 
     @classmethod
@@ -69,23 +68,29 @@ class CpuEngine(Engine):
     def sum_of_squares(self) -> float:
         if self._measure is None:
             self._measure = kernels.kernel(self.format.program(l2=False), measures=True)
+        self._reset()
         self._run(self._measure)
         total: float = self._numbers[kernels.TOTAL]
         return total
 
-    def update(self, clip: Any, skip: Any) -> None:
-        if not skip:
+    def update(self, clip: Any, skip: Any, progress: Progress) -> None:
+        if skip:
+            return
+        if self not in progress:  # from then on, the job's own counters say what is done
             if self.settings.tensors:
                 self.settings.read_tensors()
             self._numbers[kernels.CLIP] = clip = float(clip)
             self._words[kernels.FPU_MODE] = self._modes[clip >= _SMALLEST_NORMAL]
-            self._run(self._update)
+            self._reset()
+            progress.add(self)
+        self._run(self._update)
+
+    def _reset(self) -> None:
+        self._words[self._counts], most = self._no_counts, self._most_threads
+        self._words[kernels.THREADS] = 1 if most == 1 else min(most, self.pool.size())
 
     def _run(self, kernel: Any) -> None:
-        self._words[self._counts] = self._no_counts
-        count = 1 if self._most_threads == 1 else min(self._most_threads, self.pool.size())
-        self._words[kernels.THREADS] = count
-        if count > 1:
+        if (count := self._words[kernels.THREADS]) > 1:
             self.pool.run(kernel, self._address, count)
         else:
             kernel.ctypes(0, 0, self._address)

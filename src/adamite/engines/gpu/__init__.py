@@ -12,6 +12,7 @@ from adamite.engines.gpu import launch, streams
 from adamite.engines.gpu.kernels import TILE, WARP, kernels
 from adamite.engines.settings import SettingsTable
 from adamite.engines.table import GRADIENT, SIZE, START
+from adamite.interrupts import TORN, Progress
 
 # The inputs are what may change from step to step, in 8-byte words: these two, then each
 # group's settings, then each gradient's address. The first two stand in for tensors.
@@ -100,7 +101,9 @@ class GpuEngine(Engine):
             )
             return sums.sum()
 
-    def update(self, clip: Any, skip: Any) -> None:
+    def update(self, clip: Any, skip: Any, progress: Progress) -> None:
+        if self in progress:
+            return
         with streams.selected(self.device):
             if not isinstance(clip, Tensor):
                 self._inputs[_CLIP] = clip
@@ -115,9 +118,11 @@ class GpuEngine(Engine):
                 skip_at = skip.data_ptr()
 
             rows, notes = (buffers.rows.data_ptr(), self._row_bytes), buffers.notes.data_ptr()
+            progress.update([self, TORN])  # an interrupt would hide whether a launch was made
             self._kernels.prepare(
                 -(-len(self._rows) // WARP),
                 *(*rows, len(self._rows), start + 8 * self._gradients_at, start + 8 * _GROUPS),
                 *(clip_at, skip_at, notes),
             )
             self._kernels.update(len(self._tiles), *rows, buffers.tiles.data_ptr(), notes)
+            progress.remove(TORN)

@@ -53,8 +53,8 @@ def _prove() -> Reader:
         reader, [record.address for record in records], addresses, addresses.ctypes.data
     )
 
-    def findings(*second_row: Any, first_weights: Any = wrapped) -> int:
-        return check(tuple(zip((gradient, first_weights), second_row, strict=True)))
+    def findings(second_gradient: Any, second_weights: Any, first_weights: Any = wrapped) -> int:
+        return check((gradient, second_gradient, first_weights, second_weights))
 
     require(findings(gradient, other) == MOVED, "it did not accept tensors that are right")
     truth = [[gradient.data_ptr(), x.data_ptr()] for x in (weights, other)]

@@ -34,18 +34,16 @@ def _compile(fields: Fields) -> Any:
     TYPE, LENGTH, ITEMS, IMPL, STORAGE, AXES, SIZES, STRIDES, OFFSET, KIND, KEYS = fields[:11]
     DATA, NBYTES, DELETER = fields[11:]
 
-    def check(job_at: int, columns_at: int) -> int:
-        """Takes a job, and a tuple that has a tuple of tensors for each column."""
-        job, everything, row = words(job_at), 0, 0
+    def check(job_at: int, tensors_at: int) -> int:
+        """Takes a job, and a tuple of the tensors, column after column."""
+        job, tensors, everything, row = words(job_at), words(tensors_at), 0, 0
+        whole = tensors[LENGTH] == job[_ROWS] * job[_COLUMNS]
         while row < job[_ROWS]:
             record_at, findings, column = job[_RECORDS + row], 0, 0
             record, at = words(record_at), record_at + 8 * _TENSORS
             addresses = words(job[_ADDRESSES] + row * job[_ROW_BYTES])
-            while record_at != 0 and column < job[_COLUMNS]:
-                expected, tensors = words(at), words(words(columns_at)[ITEMS + column])
-                if tensors[LENGTH] != job[_ROWS]:
-                    break
-                tensor, spec = tensors[ITEMS + row], 0
+            while whole and record_at != 0 and column < job[_COLUMNS]:
+                expected, tensor, spec = words(at), tensors[ITEMS + column * job[_ROWS] + row], 0
                 if words(tensor)[TYPE] == record[_WRAPPER]:
                     spec = words(tensor)[record[_SPEC_AT]]
                     tensor = words(tensor)[record[_SHARD_AT]]
@@ -174,9 +172,9 @@ class CompiledCheck:
             ranges = array("q", [lows.ctypes.data, highs.ctypes.data, len(lows)])
             self._job[_LOWS : _RANGES + 1] = ranges
 
-    def __call__(self, columns: tuple[tuple[Any, ...], ...]) -> int:
-        """All the rows' findings together. There must be a tuple for each column of addresses."""
-        findings: int = self._function(self._address, id(columns))
+    def __call__(self, tensors: tuple[Any, ...]) -> int:
+        """All the rows' findings together, given their tensors column after column."""
+        findings: int = self._function(self._address, id(tensors))
         return findings
 
     def mismatches(self) -> list[int]:

@@ -1,6 +1,7 @@
 """The hand-off: torch's own fused step as an engine, for what torch could have stepped itself."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from adamite.engines import Batch, Engine, Layout, Request, memory
 from adamite.engines.gpu import streams
+from adamite.interrupts import Progress
 from adamite.rules.adam import Adam
 
 # A setting that is added to the rule keeps it from torch's kernel until it is listed here.
@@ -53,46 +55,48 @@ class HandoffEngine(Engine):
 
     @torch.no_grad()
     def sum_of_squares(self) -> Tensor:
-        gradients = [g for g in self.batch.tensors[0] if g.numel()]
+        gradients = [g for g in self.batch.column("gradient") if g.numel()]
         if not gradients:
             return torch.zeros((), dtype=torch.float64, device=self.device)
         return torch.stack(torch._foreach_norm(gradients, 2, dtype=torch.float64)).square().sum()
 
     @torch.no_grad()
-    def update(self, clip: Any, skip: Any) -> None:
+    def update(self, clip: Any, skip: Any, progress: Progress) -> None:
         assert not isinstance(clip, Tensor)
         assert clip == 1
-        columns = dict(zip(self.batch.names, self.batch.tensors, strict=True))
-        steps = list(columns["step"])
+        if self in progress:
+            return
+        columns = {name: list(self.batch.column(name)) for name in self.batch.names}
+        steps = columns["step"]
         with streams.selected(self.device):
-            if skip is None:
-                torch._foreach_add_(steps, 1)
-            else:
+            ones: Any = 1
+            if skip is not None:
                 skip = skip.to(self.device, torch.float32)
-                torch._foreach_add_(steps, [1 - skip.double()] * len(steps))
-            columns["step"] = self._in_float32(steps)
+                ones = [1 - skip.double()] * len(steps)
+            # Torch's kernel reads t as a float32, which can't count past 2²⁴. It is given copies.
+            columns["step"] = copies = self._counts.get(self._new_counts)
+            calls: list[tuple[Any, ...]] = [(torch._foreach_add_, steps, ones)]
+            calls.append((torch._foreach_copy_, copies, steps))
             for group, rows in self._groups:
-                own = {name: list(column[rows]) for name, column in columns.items()}
-                self._step(self.settings.group(group), own, skip)
+                own = {name: column[rows] for name, column in columns.items()}
+                calls.append((self._step(self.settings.group(group), own, skip),))
+            progress.complete(self, calls)
 
-    def _in_float32(self, steps: list[Tensor]) -> Sequence[Tensor]:
-        """Torch's kernel reads t as a float32, which can't count past 2²⁴. It is given copies."""
-        counts = self._counts.get(
-            lambda: list(torch.empty(len(steps), dtype=torch.float32, device=self.device).unbind())
-        )
-        torch._foreach_copy_(counts, steps)
-        return counts
+    def _new_counts(self) -> list[Tensor]:
+        counts = torch.empty(len(self.batch.rows), dtype=torch.float32, device=self.device)
+        return list(counts.unbind())
 
     def _step(
         self, s: Mapping[str, Any], tensors: Mapping[str, list[Tensor]], skip: Tensor | None
-    ) -> None:
+    ) -> Callable[[], None]:
         lr: Any = s["lr"]
         if isinstance(lr, Tensor) and streams.is_resident(lr, self.device):
             lr = lr.to(self.device, torch.float32).reshape(())
         else:
             lr = float(lr)
         decay = float(s["decay"])
-        (torch._fused_adamw_ if decay else torch._fused_adam_)(
+        return functools.partial(
+            torch._fused_adamw_ if decay else torch._fused_adam_,
             tensors["weights"],
             tensors["gradient"],
             tensors["exp_avg"],

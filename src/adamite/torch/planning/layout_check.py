@@ -5,7 +5,7 @@ address is kept from one step to the next.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress, count, repeat
+from itertools import compress, count
 from operator import attrgetter, itemgetter, not_
 from typing import Any
 
@@ -93,7 +93,9 @@ class BatchCheck:
     def __init__(self, batch: Batch[TensorLayout], rows: int) -> None:
         """`rows` counts those of the whole schedule."""
         self._batch, self._pick = batch, picker(batch.members, rows)
-        self._keys = [*map(repeat, batch.names[2:])]
+        self._key_count, self._keys = len(batch.names[2:]), list[str]()
+        for key in batch.names[2:]:
+            self._keys += [key] * len(batch.rows)
         self._lengths = [*map(_entry_length, batch.layouts)]
         self._unwraps = batch.key.shards != shards.UNSHARDED and batch.key.engine.reads_tensors
         records = [*map(_record_address, batch.layouts)]
@@ -115,23 +117,23 @@ class BatchCheck:
         """The findings: 0 if all is as it was. Raises TypeError if an entry is not a dict."""
         pick = self._pick
         entries = pick(entries)
-        columns = [pick(gradients), pick(params)]
-        for key in self._keys:
-            columns.append(tuple(map(dict.get, entries, key)))
-        findings = self._compiled(tuple(columns)) if self._compiled else 0
+        state = map(dict.get, entries * self._key_count, self._keys)
+        self._batch.tensors = tensors = (*pick(gradients), *pick(params), *state)
+        findings = self._compiled(tensors) if self._compiled else 0
         lengths = [*map(len, entries)]
         if findings & MISMATCH or self._slow_rows or lengths != self._lengths:
-            findings |= self._look_closer(columns, lengths, findings)
-        self._batch.tensors = [*map(internals.local_tensors, columns)] if self._unwraps else columns
+            findings |= self._look_closer(lengths, findings)
+        if self._unwraps:
+            self._batch.tensors = internals.local_tensors(tensors)
         return findings
 
-    def _look_closer(self, columns: Sequence[Any], lengths: Sequence[int], findings: int) -> int:
+    def _look_closer(self, lengths: Sequence[int], findings: int) -> int:
         batch = self._batch
         wrong = {*self._compiled.mismatches()} if self._compiled and findings & MISMATCH else set()
         if lengths != self._lengths:
             wrong |= {row for row, length in enumerate(lengths) if length != self._lengths[row]}
         for row in self._slow_rows:
-            addresses = batch.layouts[row].addresses(*[column[row] for column in columns])
+            addresses = batch.layouts[row].addresses(*batch.tensors_of(row))
             if addresses is None:
                 wrong.add(row)
                 continue
