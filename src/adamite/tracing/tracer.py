@@ -11,6 +11,8 @@ from typing import Any, NoReturn
 from adamite.ops import Value
 from adamite.tracing.graph import Graph, Name, Node
 
+_JOINS = {"and_": "mul", "or_": "add", "xor": "sub"}
+
 
 def _operator(operation: str, reflected: bool = False) -> Callable[["Symbol", Any], Any]:
     def method(self: "Symbol", other: Any) -> "Symbol":
@@ -135,11 +137,13 @@ class Tracer:
         return (x, y), dtype
 
     def binary(self, operation: str, x: Any, y: Any) -> Symbol:
-        if operation in ("and_", "or_", "xor") and x.dtype == "bool":
-            return self.record(operation, (x, self._condition(y, x.per_element)), "bool")
+        # By arithmetic, since Triton's interpreter can't join a tensor's condition to elements'.
+        if operation in _JOINS and x.dtype == "bool":
+            y = self._condition(y, x.per_element)
+            return self.binary("ne", self.binary(_JOINS[operation], x, y), 0)
         arguments, dtype = self._matched(x, y)
         compares = operation in ("lt", "le", "gt", "ge", "eq", "ne")
-        if operation in ("and_", "or_", "xor", "lshift", "rshift") and dtype.startswith("float"):
+        if operation in _JOINS and dtype.startswith("float"):
             raise TypeError("& and | join conditions, which need brackets: (a > 0) & (b > 0)")
         return self.record(operation, arguments, "bool" if compares else dtype)
 

@@ -124,7 +124,7 @@ class Code:
 
     def maximum(self, x: Block, y: Block) -> Block:
         # `tl.maximum` drops a NaN on the GPU, and keeps it in the interpreter.
-        return self.where((x > y) | (x != x), x, y)
+        return self.where(x != x, x, self.where(x > y, x, y))
 
     def where(self, condition: Block, x: Any, y: Any) -> Block:
         x, y = self.match(x, y)

@@ -1,0 +1,82 @@
+"""What docs/architecture.md says of the source's shape."""
+
+import ast
+import inspect
+import re
+
+import pytest
+from support import ROOT
+
+import adamite
+import adamite.torch
+from adamite import options
+from adamite.rules.adam import ADAM
+
+PACKAGE = ROOT / "src/adamite"
+LAYERS = [
+    "cli",
+    "explain",
+    "minimize",
+    "torch arrays",
+    "engines",
+    "rule_checks",
+    "guard state",
+    "formats",
+    "rule",
+    "rules tracing",
+    "options",
+    "ops shortcuts interrupts locks plotting",
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
+
+
+def sources():
+    return {str(p.relative_to(PACKAGE)): p.read_text() for p in sorted(PACKAGE.rglob("*.py"))}
+
+
+def imported(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("adamite"):
+            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+
+
+def test_imports_point_down():
+    upward = [
+        (path, target)
+        for path, text in sources().items()
+        if (own := re.split(r"[/\\.]", path)[0]) in DEPTH
+        for target in imported(text)
+        if target not in (own, "__version__") and DEPTH[target] <= DEPTH[own]
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize(
+    ("words", "where"),
+    [
+        (r"_getframe|f_back|inspect\.stack", ["torch/compat/callers.py"]),
+        (r"torch\._[a-zA-Z]|\._local_tensor|\._cdata", ["torch/compat/"]),
+        (r"exp_avg", ["rules/", "torch/compat/handoff.py", "torch/diagnosis/"]),
+        (r"Packed|\"moments\"", ["formats/"]),
+    ],
+)
+def test_knowledge_stays_in_its_place(words, where):
+    found = [path for path, text in sources().items() if re.search(words, text)]
+    assert found
+    assert [path for path in found if not path.startswith(tuple(where))] == []
+
+
+@pytest.mark.parametrize("module", [adamite, adamite.torch])
+@pytest.mark.parametrize("name", ["Adam", "AdamW"])
+def test_signatures_spell_out_the_shared_options(module, name):
+    declared = {**ADAM.all_options, **options.STORAGE, **options.NOISE, **options.GUARD}
+    expected = {key: option.default for key, option in declared.items()}
+    if name == "AdamW":
+        expected["weight_decay"] = 0.01
+    if name == "AdamW" or module is adamite:
+        del expected["decoupled_weight_decay"]
+    if module is adamite:
+        del expected["master_weights"]
+        expected["nonfinite"] = "raise"
+    parameters = inspect.signature(getattr(module, name)).parameters
+    assert {key: parameters[key].default for key in expected} == expected

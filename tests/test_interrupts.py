@@ -1,0 +1,207 @@
+"""An exception is raised at each line in turn. What is left must be wholly old or wholly new."""
+
+import copy
+import itertools
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, parameters, snapshot, train
+
+import adamite
+from adamite.engines import eager
+from adamite.torch import AdamW
+from adamite.torch.planning import engine_selection
+
+PACKAGE = str(Path(adamite.__file__).parent)
+
+
+class Interrupt(BaseException):
+    """As Ctrl-C is, but pytest would take that for its own."""
+
+
+def interrupted(action, at):
+    """Run `action`, raising where a line of adamite is reached for the first or second time.
+
+    Such moments are counted from 0. Returns False if there were not that many.
+    """
+    visits, moments = {}, itertools.count()
+
+    def on_line(frame, event, _):
+        if event == "line":
+            line = frame.f_code, frame.f_lineno
+            visits[line] = visits.get(line, 0) + 1
+            if visits[line] <= 2 and next(moments) == at:
+                raise Interrupt
+        return on_line
+
+    sys.settrace(
+        lambda frame, *_: on_line if frame.f_code.co_filename.startswith(PACKAGE) else None
+    )
+    try:
+        with torch.enable_grad():  # a line's exception, unlike a signal's, can skip an __exit__
+            action()
+    except Interrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+def is_same(a, b):
+    try:
+        assert_same(a, b)
+    except (AssertionError, ValueError):
+        return False
+    return True
+
+
+def check_every_moment(start, action, look, go_on):
+    """`start` makes an optimizer. After `action`, whole or not taken, it must `go_on` rightly."""
+    outcomes = []
+    for taken in (False, True):
+        optimizer = start()
+        if taken:
+            action(optimizer)
+        now = look(optimizer)
+        go_on(optimizer)
+        outcomes.append((now, look(optimizer)))
+    assert not is_same(outcomes[0][0], outcomes[1][0])
+
+    seen = set()
+    for at in itertools.count():
+        optimizer = start()
+        if not interrupted(lambda o=optimizer: action(o), at):
+            break
+        taken = is_same(look(optimizer), outcomes[1][0])
+        assert taken or is_same(look(optimizer), outcomes[0][0]), f"torn at moment {at}"
+        go_on(optimizer)
+        assert is_same(look(optimizer), outcomes[taken][1]), f"wrong after moment {at}"
+        seen.add(taken)
+    assert at > 20
+    assert False in seen
+
+
+def moved(optimizer, params):
+    optimizer.abandoned = [(p.data, p.data.clone()) for p in params]
+    for p in params:
+        p.data = p.data.clone()
+
+
+def replaced(optimizer, params):
+    (new,) = parameters([(9,)])
+    optimizer.state.pop(params[1])
+    optimizer.param_groups[0]["params"][1], new.grad = new, torch.ones(9)
+
+
+def overlapping(optimizer, params):
+    params[1].data = params[0].data
+
+
+CHANGES = {
+    "nothing": lambda *_: None,
+    "moved": moved,
+    "replaced": replaced,
+    "overlapping": overlapping,
+    "resting": lambda _, params: setattr(params[0], "grad", None),
+    "settings": lambda o, _: o.param_groups[0].update(lr=0.5, betas=(0.5, 0.75)),
+}
+
+
+def stepped_part(optimizer):
+    """State that has been started but not stepped is as good as none."""
+    for old, copied in getattr(optimizer, "abandoned", ()):
+        assert torch.equal(old, copied)
+    seen = snapshot(optimizer)
+    seen["state"] = {key: x for key, x in seen["state"].items() if x["step"] > 0}
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("change", "engine"),
+    [*((change, "numba") for change in CHANGES), ("nothing", "torch"), ("nothing", "hand-off")],
+)
+def test_a_torch_step(change, engine, monkeypatch):
+    monkeypatch.setattr(eager, "_CPU_PIECE", 8)
+    if engine == "hand-off":
+        monkeypatch.setattr(engine_selection, "on_gpu", lambda _: True)
+
+    def start():
+        params = [*parameters([(20,), (20,)]), *parameters([(5,)], torch.float64)]
+        optimizer = AdamW(params, lr=0.1, engine="auto" if engine == "hand-off" else engine)
+        train(optimizer, range(2))
+        CHANGES[change](optimizer, params)
+        return optimizer
+
+    check_every_moment(start, AdamW.step, stepped_part, lambda o: train(o, range(2, 4)))
+
+
+def test_a_change_of_format_reaches_all_the_state_or_none():
+    def start():
+        optimizer = AdamW(parameters([(20,), (20,)]))
+        train(optimizer, range(2))
+        optimizer.param_groups[0]["state_bits"] = 8
+        return optimizer
+
+    whole = start()
+    whole.step()
+    for at in itertools.count():
+        optimizer = start()
+        if not interrupted(optimizer.step, at):
+            break
+        assert len({tuple(state) for state in optimizer.state.values()}) == 1
+        if all(state["step"] == 2 for state in optimizer.state.values()):
+            optimizer.step()
+        assert_same(snapshot(optimizer), snapshot(whole))
+    assert at > 20
+
+
+def test_a_torch_load():
+    source = AdamW(parameters([(20,), (3,)]), lr=0.5, state_bits=8)
+    train(source, range(3))
+    saved = source.state_dict()
+
+    def start():
+        optimizer = AdamW(parameters([(20,), (3,)]))
+        train(optimizer, range(1))
+        return optimizer
+
+    def go_on(optimizer):
+        train(optimizer, [5])
+        optimizer.load_state_dict(optimizer.state_dict())  # which a hook left behind would empty
+
+    check_every_moment(start, lambda o: o.load_state_dict(saved), snapshot, go_on)
+
+
+def numpy_start(size=5):
+    optimizer = adamite.Adam([np.ones(size, np.float32), np.ones(3)], lr=0.1)
+    numpy_step(optimizer)
+    return optimizer
+
+
+def numpy_step(optimizer):
+    optimizer.step([p - 0.5 for p in optimizer.params])
+
+
+def numpy_look(optimizer):
+    return copy.deepcopy([optimizer.params, optimizer.state_dict()])
+
+
+@pytest.mark.parametrize("size", [5, 450_000], ids=["one thread", "two"])
+def test_a_numpy_step(size):
+    def start():
+        optimizer = numpy_start(size)
+        if size == 5:
+            optimizer.params[0], optimizer.betas = optimizer.params[0].copy(), (0.5, 0.75)
+        return optimizer
+
+    check_every_moment(start, numpy_step, numpy_look, numpy_step)
+
+
+def test_a_numpy_load():
+    source = adamite.Adam([np.ones(5, np.float32), np.ones(3)], lr=0.5, state_bits=16)
+    numpy_step(source)
+    saved = source.state_dict()
+    check_every_moment(numpy_start, lambda o: o.load_state_dict(saved), numpy_look, numpy_step)

@@ -1,0 +1,371 @@
+"""The contract of every rule: those in `adamite.rules`, the manual's, and some awkward ones.
+
+The truth here is the rule's own `update`, run on float64 arrays with nothing traced.
+"""
+
+import copy
+import importlib
+import math
+import pickle
+import pkgutil
+import re
+
+import numpy as np
+import pytest
+import torch
+from support import FORMATS, ROOT, assert_same, parameters, reals, run_python, snapshot, train
+
+import adamite
+from adamite import rules
+from adamite.rules import Amount, Betas, Choice, Flag, Rule, Scalar, Slot
+from adamite.torch import Adam, RuleOptimizer
+
+MANUAL = re.search(r"```python\n(.*?)```", (ROOT / "docs/rules.md").read_text(), re.DOTALL)[1]
+exec(MANUAL)
+AdaBelief = globals()["AdaBelief"]
+
+
+class Adamax(Rule):
+    options = {"lr": Amount(2e-3), "betas": Betas(0.9, 0.999), "eps": Amount(1e-8)}
+    state = [Slot("exp_avg"), Slot("exp_inf", signed=False)]
+
+    def update(self, ops, s, t, theta, g, state):
+        m = s.beta1 * state["exp_avg"] + (1 - s.beta1) * g
+        u = ops.maximum(s.beta2 * state["exp_inf"], abs(g) + s.eps)
+        return s.lr / (1 - s.beta1**t) * m / u, {"exp_avg": m, "exp_inf": u}
+
+
+class NAdam(Rule):
+    options = {"betas": Betas(0.9, 0.999), "eps": Amount(1e-8), "momentum_decay": Amount(4e-3)}
+    state = [Slot("exp_avg"), Slot("exp_avg_sq", signed=False), Scalar("mu_product", start=1.0)]
+
+    def update(self, ops, s, t, theta, g, state):
+        mu, mu_next = (s.beta1 * (1 - 0.5 * 0.96 ** (x * s.momentum_decay)) for x in (t, t + 1))
+        product = state["mu_product"] * mu
+        m = s.beta1 * state["exp_avg"] + (1 - s.beta1) * g
+        v = s.beta2 * state["exp_avg_sq"] + (1 - s.beta2) * g**2
+        ahead = (1 - mu) / (1 - product) * g + mu_next / (1 - product * mu_next) * m
+        step = s.lr * ahead / (ops.sqrt(v / (1 - s.beta2**t)) + s.eps)
+        return step, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
+
+
+class RAdam(Rule):
+    options = {"betas": Betas(0.9, 0.999), "eps": Amount(1e-8)}
+    state = [Slot("exp_avg"), Slot("exp_avg_sq", signed=False)]
+
+    def update(self, ops, s, t, theta, g, state):
+        m = s.beta1 * state["exp_avg"] + (1 - s.beta1) * g
+        v = s.beta2 * state["exp_avg_sq"] + (1 - s.beta2) * g * g
+        most = 2 / (1 - s.beta2) - 1
+        rho = most - 2 * t * s.beta2**t / (1 - s.beta2**t)
+        # Until rho passes 4 this is the root of a negative number, in the branch not taken.
+        r = ops.sqrt((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho))
+        scale = ops.where(rho > 5, r * (1 - s.beta2**t) ** 0.5 / (ops.sqrt(v) + s.eps), 1.0)
+        return s.lr * m / (1 - s.beta1**t) * scale, {"exp_avg": m, "exp_avg_sq": v}
+
+
+class Awkward(Rule):
+    """Every form that the manual allows, each with a small and continuous effect."""
+
+    options = {"mode": Choice("near", "far"), "twice": Flag(True), "keep": Flag(True)}
+    state = [
+        Slot("last"),
+        Slot("before"),
+        Slot("constant"),
+        Slot("extra", when="keep"),
+        Scalar("n"),
+    ]
+
+    def update(self, ops, s, t, theta, g, state):
+        sign = ops.where(g >= 0, 1.0, -1.0) * ops.minimum(abs(g), 0.5)
+        chosen = ops.where((g > 0) & (t > 1) | ~(g <= 5), s.lr, s.near) * ops.maximum(0.0, g)
+        powers = (
+            (-g) ** 3 / 30 + (2 + g * g) ** -2 + abs(g) ** 1.5 / 9 + 0.5 ** abs(g) + 0.0 ** (t - 1)
+        )
+        back = (theta - state["last"]) / 8 + state["before"] * (g < 0) * g / 9
+        step = s.lr * (np.float64(0.5) * sign + chosen + powers + back) * (1 + s.twice) / 8
+        new = {"last": theta, "before": state["last"], "constant": 0.25, "n": ops.minimum(t, 2)}
+        return step, new | ({"extra": 0.5 * g} if "extra" in state else {})
+
+
+class Descent(Rule):
+    def update(self, ops, s, t, theta, g, state):
+        return s.lr * g, {}
+
+
+def shipped():
+    for module in pkgutil.iter_modules(rules.__path__, "adamite.rules."):
+        for kind in vars(importlib.import_module(module.name)).values():
+            is_rule = isinstance(kind, type) and issubclass(kind, Rule) and kind is not Rule
+            if is_rule and kind.__module__ == module.name:
+                yield kind
+
+
+CONTRACTED = [*shipped(), AdaBelief]
+every_rule = pytest.mark.parametrize("kind", [*CONTRACTED, NAdam, Awkward, Descent])
+
+
+class Reference:
+    def __init__(self, rule, theta, **given):
+        self.rule, self.theta, self.t = rule, theta, 0
+        options = {name: option.default for name, option in rule.all_options.items()} | given
+        self.settings = rule.settings(options)
+        self.state = {x.name: np.float64(x.start) for x in rule.scalars}
+        self.state |= {x.name: 0 * theta for x in rule.slots if not x.when or options[x.when]}
+
+    def step(self, g, clip=1.0):
+        self.t += 1
+        with np.errstate(all="ignore"):
+            new = self.rule.apply(
+                np, self.settings, np.float64(self.t), self.theta, g, self.state, clip
+            )
+        self.theta, self.state = new.theta, new.state
+        return self.theta
+
+
+def suits(rule, options):
+    return options.get("state_bits") != 8 or rule.ratio is not None
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_engine_follows_the_rule_and_clips(kind, dtype, engine):
+    given = {"lr": 0.1, "weight_decay": 0.1, "maximize": True}
+    params = parameters([(37,), ()], dtype)
+    references = [Reference(kind(), reals(p), **given) for p in params]
+    optimizer = RuleOptimizer(params, kind(), max_grad_norm=4.0, engine=engine, **given)
+    for step in range(4):
+        train(optimizer, [step])
+        clip = min(1, 4 / (math.hypot(*np.hstack([reals(p.grad) for p in params])) + 1e-6))
+        for p, reference in zip(params, references, strict=True):
+            # A step rounds weights below 4 twice, and up to 50 terms that are below 1 once each.
+            atol = (step + 1) * (8 + 50) * torch.finfo(dtype).eps / 2
+            np.testing.assert_allclose(reals(p), reference.step(reals(p.grad), clip), 0, atol)
+
+
+@every_rule
+def test_numpy_follows_the_rule_and_resumes(kind):
+    theta, grads = np.linspace(-1, 1, 37), np.random.default_rng(0).normal(size=(4, 37))
+    given = {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True}
+    reference = Reference(kind(), theta.copy(), **given)
+    optimizer = adamite.RuleOptimizer(theta, kind(), **given)
+    for g in grads:
+        optimizer.step(g)
+        np.testing.assert_allclose(theta, reference.step(g), rtol=0, atol=4 * 58 * 2.0**-53)
+        saved, optimizer = optimizer.state_dict(), adamite.RuleOptimizer(theta, kind())
+        optimizer.load_state_dict(saved)
+
+
+@pytest.mark.parametrize("kind", CONTRACTED)
+@pytest.mark.parametrize(("dtype", "options"), FORMATS.values(), ids=FORMATS)
+def test_every_format_that_suits_steps_and_resumes_to_the_bit(kind, dtype, options, engine):
+    def start():
+        params = parameters([(70,)], dtype)
+        return params[0], RuleOptimizer(params, kind(), lr=0.25, engine=engine, **options)
+
+    if not suits(kind(), options):
+        with pytest.raises(ValueError, match=f"{kind.__name__} declares no such ratio"):
+            start()
+        return
+    p, unbroken = start()
+    reference = Reference(kind(), reals(p), lr=0.25)
+    train(unbroken, [0])
+    # The first step starts from exact state, so only the weights' rounding is left: a gap below 4.
+    atol = max(4 * torch.finfo(dtype).eps, 58 * 2.0**-24)
+    np.testing.assert_allclose(reals(p), reference.step(reals(p.grad)), rtol=0, atol=atol)
+    saved = snapshot(unbroken)
+    p, resumed = start()
+    p.data.copy_(saved.pop("params")[0])
+    resumed.load_state_dict(saved)
+    for optimizer in (unbroken, resumed):
+        train(optimizer, range(1, 3))
+    assert_same(snapshot(resumed), snapshot(unbroken))
+
+
+@every_rule
+def test_vectors_and_lone_elements_agree_in_narrow_state_and_keep_nans(kind):
+    """The vector loop is split in two, and looks for NaNs once. A strided view skips it."""
+    runs = []
+    for stride in (1, 2):
+        p = torch.zeros(600 * stride)[::stride].copy_(torch.linspace(-1, 1, 600))
+        optimizer = RuleOptimizer([p], kind(), lr=0.1, state_bits=16)
+        train(optimizer, range(2))
+        p.grad.view(torch.int32)[300] = 0x7FFFFFFF
+        optimizer.step()
+        runs.append(snapshot(optimizer))
+    assert_same(*runs)
+    assert p.isnan().nonzero().tolist() == [[300]]
+
+
+class Signs(Rule):
+    """A NaN in its state does not reach the weights."""
+
+    state = [Slot("m")]
+
+    def update(self, ops, s, t, theta, g, state):
+        m = 0.5 * state["m"] + g
+        return ops.where(m > 0, s.lr, -s.lr), {"m": m}
+
+
+def test_a_nan_stays_in_narrow_state_that_the_weights_do_not_show(engine):
+    p = torch.zeros(64)
+    p.grad = torch.ones(64)
+    p.grad.view(torch.int32)[5] = 0x7FFFFFFF  # noise added to this would carry it to a number
+    optimizer = RuleOptimizer([p], Signs(), state_bits=16, engine=engine)
+    optimizer.step()
+    assert optimizer.state[p]["m"].isnan().nonzero().tolist() == [[5]]
+
+
+@pytest.mark.parametrize("kind", [Adamax, NAdam, RAdam])
+def test_torchs_other_adams_are_short_rules_that_take_its_checkpoints(kind, engine):
+    torch.set_default_dtype(torch.float64)  # or torch keeps NAdam's product in float32
+    try:
+        ours, theirs = (parameters([(20,)], torch.float64) for _ in "ab")
+        peer = getattr(torch.optim, kind.__name__)(theirs, lr=0.1, weight_decay=0.1)
+        train(peer, range(2))
+        ours[0].data.copy_(theirs[0])
+        optimizer = RuleOptimizer(ours, kind(), engine=engine)
+        optimizer.load_state_dict(peer.state_dict())
+        for stepper in (optimizer, peer):
+            train(stepper, range(2, 9))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    # RAdam's rho is a difference of numbers near 2,000, with 1 - β₂ᵗ near 0.006 under one of them.
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=7 * 2000 / 0.006 * 2.0**-53)
+
+
+def test_the_manuals_rule_is_adabelief():
+    """Algorithm 2 of Zhuang and others, for θ² from 5."""
+    theta, expected, m, var = np.array([5.0]), 5.0, 0.0, 0.0
+    optimizer = adamite.RuleOptimizer(theta, AdaBelief(), lr=0.1, eps=1e-3)
+    for t in range(1, 6):
+        optimizer.step(2 * theta)
+        m = 0.9 * m + 0.1 * 2 * expected
+        var = 0.999 * var + 0.001 * (2 * expected - m) ** 2 + 1e-3
+        expected -= 0.1 * m / (1 - 0.9**t) / (math.sqrt(var / (1 - 0.999**t)) + 1e-3)
+    assert theta[0] == pytest.approx(expected, abs=1e-13)
+    assert len(MANUAL.splitlines()) <= 25
+
+
+def test_the_cache_on_disk_follows_a_rule_and_what_it_calls(tmp_path):
+    rule = """
+import helper, numpy as np, adamite
+class Mine(adamite.rules.Rule):
+    def update(self, ops, s, t, theta, g, state):
+        return s.lr * helper.shape(g) * {}, {{}}
+x = np.zeros(1)
+adamite.RuleOptimizer(x, Mine(), lr=1.0, nonfinite="propagate").step(np.full(1, 3.0))
+print(-x[0])
+"""
+    results = []
+    for factor, shape in [(1, "g"), (2, "g"), (2, "g * g"), (1, "g")]:
+        (tmp_path / "mine.py").write_text(rule.format(factor))
+        (tmp_path / "helper.py").write_text(f"def shape(g): return {shape}")
+        environment = {"NUMBA_CACHE_DIR": str(tmp_path / "cache"), "PYTHONDONTWRITEBYTECODE": "1"}
+        printed = run_python("import mine", cwd=tmp_path, **environment)
+        results.append((float(printed), len(list(tmp_path.rglob("*.nbi")))))
+    assert results == [(3, 1), (6, 2), (18, 3), (3, 3)]
+
+
+class Scaled(Rule):
+    factor = 1.0
+
+    def update(self, ops, s, t, theta, g, state):
+        return self.factor * g, {}
+
+
+def test_a_new_optimizer_sees_a_changed_rule(engine):
+    rule, p = Scaled(), torch.zeros(1)
+    p.grad = torch.ones(1)
+    for rule.factor in (1.0, 10.0):
+        RuleOptimizer([p], rule, engine=engine).step()
+    assert p.item() == -11
+
+
+def test_options_by_group_and_copies():
+    a, b = parameters([(5,), (5,)])
+    groups = [{"params": [a]}, {"params": [b], "mode": "far", "keep": False}]
+    optimizer = RuleOptimizer(groups, Awkward(), lr=0.1)
+    references = [
+        Reference(Awkward(), reals(g["params"][0]), lr=0.1, mode=g["mode"]) for g in groups
+    ]
+    train(optimizer, range(1))
+    assert ["extra" in optimizer.state[p] for p in (a, b)] == [True, False]
+    for p, reference in zip((a, b), references, strict=True):
+        np.testing.assert_allclose(reals(p), reference.step(reals(p.grad)), 0, 58 * 2.0**-24)
+    twin = copy.deepcopy(optimizer)
+    for stepper in (optimizer, twin):
+        train(stepper, range(1, 3))
+    assert_same(snapshot(twin), snapshot(optimizer))
+
+
+def test_one_rule_refuses_anothers_checkpoint():
+    adam, radam = Adam(parameters([(3,)])), RuleOptimizer(parameters([(3,)]), RAdam())
+    numpys = adamite.Adam(np.ones(3)), adamite.RuleOptimizer(np.ones(3), RAdam())
+    for a, b in [(adam, radam), (radam, adam), numpys, numpys[::-1]]:
+        with pytest.raises(ValueError, match=r"is of the rule R?Adam, and this optimizer's is"):
+            a.load_state_dict(b.state_dict())
+
+
+def test_a_shipped_rule_pickles():
+    theta = np.ones(2)
+    optimizer = pickle.loads(pickle.dumps(adamite.RuleOptimizer(theta, CONTRACTED[0](), lr=0.5)))
+    optimizer.step(theta)
+    assert (optimizer.params < 1).all()
+
+
+def rule_with(update=Descent.update, **declared):
+    return type("Mine", (Rule,), {"update": update, "state": [], **declared})()
+
+
+M = [Slot("m")]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (Descent, r"pass Descent\(\)"),
+        (Rule(), "no update method"),
+        (rule_with(options={"eps": 1e-8}), "dict of Amount"),
+        (rule_with(state=["m"]), "list of Slot"),
+        (rule_with(state=[Slot("step")]), "'step' is taken"),
+        (rule_with(options={"seed": Amount(0)}), "'seed' is taken"),
+        (rule_with(options={"decay": Amount(0)}), "'decay' is taken"),
+        (rule_with(state=[Slot("m", when="on")]), "no such Flag"),
+        (rule_with(lambda _, ops, s, t, x, g, old: g), "the step and a dict"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (g, {}), state=M), r"where \['m'\] is needed"),
+        (
+            rule_with(lambda _, ops, s, t, x, g, old: (old["n"], old), state=M),
+            "no 'n' in its state",
+        ),
+        (rule_with(lambda _, ops, s, t, x, g, old: (s.eps * g, {})), "'eps'.*its settings"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (g if t > 1 else 0, {})), "`if`.*ops.where"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (math.sqrt(g), {})), "known number.*ops.sqrt"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (np.sqrt(g), {})), "ops.sqrt"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (torch.sqrt(g), {})), "ops.sqrt"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (ops.exp(g), {})), "no ops.exp"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (g * np.ones(3), {})), "a ndarray where"),
+        (rule_with(lambda _, ops, s, t, x, g, old: (g, {"n": g}), state=[Scalar("n")]), "Scalar n"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named_when_the_optimizer_is_made(rule, message):
+    with pytest.raises(TypeError, match=message):
+        RuleOptimizer(parameters([(3,)]), rule)
+    with pytest.raises(TypeError, match=message):
+        adamite.RuleOptimizer(np.ones(3), rule)
+
+
+def test_options_are_checked_by_name():
+    with pytest.raises(TypeError, match="AdaBelief has no option 'epsilon'"):
+        RuleOptimizer(parameters([(3,)]), AdaBelief(), epsilon=1.0)
+    with pytest.raises(ValueError, match="Invalid eps: -1"):
+        adamite.RuleOptimizer(np.ones(3), AdaBelief(), eps=-1)
+
+
+def test_what_was_proved_of_adam_is_not_inherited_by_another_update():
+    class Mine(rules.adam.Adam):
+        def update(self, ops, s, t, theta, g, state):
+            return super().update(ops, s, t, theta, g * g, state)
+
+    assert Mine.ratio is None
+    assert Mine.ignores_denormals is Rule.ignores_denormals
