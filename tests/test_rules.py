@@ -4,6 +4,7 @@ The truth here is the rule's own `update`, run on float64 arrays with nothing tr
 """
 
 import copy
+import dataclasses
 import importlib
 import math
 import pickle
@@ -16,8 +17,8 @@ import torch
 from support import FORMATS, ROOT, assert_same, parameters, reals, run_python, snapshot, train
 
 import adamite
-from adamite import rules
-from adamite.rules import Amount, Betas, Choice, Flag, Rule, Scalar, Slot
+from adamite import formats, options, rules
+from adamite.rules import Amount, Betas, Choice, Flag, Ratio, Rule, Scalar, Slot
 from adamite.torch import Adam, RuleOptimizer
 
 MANUAL = re.search(r"```python\n(.*?)```", (ROOT / "docs/rules.md").read_text(), re.DOTALL)[1]
@@ -77,7 +78,9 @@ class Awkward(Rule):
     ]
 
     def update(self, ops, s, t, theta, g, state):
-        sign = ops.where(g >= 0, 1.0, -1.0) * ops.minimum(abs(g), 0.5)
+        sign = (
+            (ops.where(g >= 0, 1.0, -1.0) + ops.sign(g)) * ops.minimum(0.5, abs(g)) * 2**70 / 2**71
+        )
         chosen = ops.where((g > 0) & (t > 1) | ~(g <= 5), s.lr, s.near) * ops.maximum(0.0, g)
         powers = (
             (-g) ** 3 / 30 + (2 + g * g) ** -2 + abs(g) ** 1.5 / 9 + 0.5 ** abs(g) + 0.0 ** (t - 1)
@@ -267,17 +270,16 @@ print(-x[0])
     assert results == [(3, 1), (6, 2), (18, 3), (3, 3)]
 
 
-class Scaled(Rule):
-    factor = 1.0
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_new_optimizer_sees_a_changed_rule(frozen, engine):
+    @dataclasses.dataclass(frozen=frozen)  # whose instances are all equal
+    class Scaled(Rule):
+        def update(self, ops, s, t, theta, g, state):
+            return factor * g, {}
 
-    def update(self, ops, s, t, theta, g, state):
-        return self.factor * g, {}
-
-
-def test_a_new_optimizer_sees_a_changed_rule(engine):
     rule, p = Scaled(), torch.zeros(1)
     p.grad = torch.ones(1)
-    for rule.factor in (1.0, 10.0):
+    for factor in (1.0, 10.0):  # noqa: B007
         RuleOptimizer([p], rule, engine=engine).step()
     assert p.item() == -11
 
@@ -309,7 +311,7 @@ def test_one_rule_refuses_anothers_checkpoint():
 
 def test_a_shipped_rule_pickles():
     theta = np.ones(2)
-    optimizer = pickle.loads(pickle.dumps(adamite.RuleOptimizer(theta, CONTRACTED[0](), lr=0.5)))
+    optimizer = pickle.loads(pickle.dumps(adamite.RuleOptimizer(theta, rules.adam.Adam(), lr=0.5)))
     optimizer.step(theta)
     assert (optimizer.params < 1).all()
 
@@ -326,6 +328,14 @@ M = [Slot("m")]
     [
         (Descent, r"pass Descent\(\)"),
         (Rule(), "no update method"),
+        (rule_with(options={"betas": Betas((0.9, 0.99))}), "Betas does not allow the default"),
+        (rule_with(settings=lambda _: 1), "every Rule has its own settings"),
+        (rule_with(options={"state_dict": Flag()}), "'state_dict' is taken"),
+        (rule_with(lambda _, ops, s, t, x, g, old: ((-1) ** t, {})), "can't be negative"),
+        (
+            rule_with(lambda _, ops, s, t, x, g, old: (g.abs(), {})),
+            r"(?s)traced.*test_rules.py, line",
+        ),
         (rule_with(options={"eps": 1e-8}), "dict of Amount"),
         (rule_with(state=["m"]), "list of Slot"),
         (rule_with(state=[Slot("step")]), "'step' is taken"),
@@ -338,7 +348,10 @@ M = [Slot("m")]
             rule_with(lambda _, ops, s, t, x, g, old: (old["n"], old), state=M),
             "no 'n' in its state",
         ),
-        (rule_with(lambda _, ops, s, t, x, g, old: (s.eps * g, {})), "'eps'.*its settings"),
+        (
+            rule_with(lambda _, ops, s, t, x, g, old: (s.eps * g, {})),
+            "no s.eps; its settings are s.lr\\.",
+        ),
         (rule_with(lambda _, ops, s, t, x, g, old: (g if t > 1 else 0, {})), "`if`.*ops.where"),
         (rule_with(lambda _, ops, s, t, x, g, old: (math.sqrt(g), {})), "known number.*ops.sqrt"),
         (rule_with(lambda _, ops, s, t, x, g, old: (np.sqrt(g), {})), "ops.sqrt"),
@@ -367,5 +380,80 @@ def test_what_was_proved_of_adam_is_not_inherited_by_another_update():
         def update(self, ops, s, t, theta, g, state):
             return super().update(ops, s, t, theta, g * g, state)
 
-    assert Mine.ratio is None
+    class Mixed(Descent, rules.adam.Adam):
+        pass
+
+    class Retuned(rules.adam.Adam):
+        options = {**rules.adam.Adam.options, "lr": Amount(0.5)}
+
+    assert (Mine.ratio, Mixed.ratio, Retuned.ratio) == (None, None, rules.adam.Adam.ratio)
     assert Mine.ignores_denormals is Rule.ignores_denormals
+
+
+def test_a_class_of_ones_own_loads_its_checkpoints():
+    class Mine(RuleOptimizer):
+        def __init__(self, params, **given):
+            super().__init__(params, Adamax(), **given)
+
+    optimizer = Mine(parameters([(3,)]), lr=0.1)
+    train(optimizer, range(2))
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(snapshot(optimizer), before)
+
+
+def test_a_slot_is_dropped_while_its_flag_is_off():
+    (p,) = parameters([(3,)])
+    optimizer = RuleOptimizer([p], Awkward())
+    for keep in (True, False, True):
+        optimizer.param_groups[0]["keep"] = keep
+        train(optimizer, range(1))
+        assert ("extra" in optimizer.state[p]) == keep
+
+
+def test_a_constant_bound_serves_8_bit_state(engine):
+    class Steady(Rule):
+        state = [Slot("m"), Slot("v", signed=False)]
+        ratio = Ratio("m", "v", lambda bound, s: 2.0, lambda s: 2.0)
+
+        def update(self, ops, s, t, theta, g, state):
+            return s.lr * state["m"], {"m": g, "v": g * g}
+
+    p = torch.zeros(40)
+    p.grad, optimizer = (
+        torch.ones(40),
+        RuleOptimizer([p], Steady(), lr=1.0, state_bits=8, engine=engine),
+    )
+    optimizer.step()
+    optimizer.step()
+    torch.testing.assert_close(p, -torch.ones(40), rtol=1 / 8, atol=0)  # a gap of the ratio
+
+
+class Halves(formats.Codec):
+    """A float32 as two int16s, as a new codec would be written."""
+
+    def __init__(self, name):
+        self.holds, self.arrays = (name,), {f"{name}_high": "int16", f"{name}_low": "int16"}
+
+    def decode(self, ops, stored, compute):
+        high, low = map(stored.get, self.arrays)
+        return {self.holds[0]: ops.cast(ops.from_bits((high << 16) | (low & 0xFFFF)), compute)}
+
+    def encode(self, ops, new, noise, nans):
+        bits = ops.bits(ops.cast(new[self.holds[0]], "float32"))
+        return dict(zip(self.arrays, (bits >> 16, (bits << 16) >> 16), strict=True))
+
+
+def test_a_new_codec_needs_only_to_be_listed(engine, monkeypatch):
+    monkeypatch.setitem(formats.STATE_CODECS, 31, lambda _, slots: [Halves(x.name) for x in slots])
+    monkeypatch.setitem(options.STORAGE, "state_bits", Choice(None, 32, 31))
+    runs = []
+    for widths in ([32] * 5, [31, 31, 32, 31, 32]):
+        optimizer = RuleOptimizer(
+            parameters([(40,)]), rules.adam.Adam(), amsgrad=True, engine=engine
+        )
+        for step, optimizer.param_groups[0]["state_bits"] in enumerate(widths):
+            train(optimizer, [step])
+            optimizer.load_state_dict(optimizer.state_dict())
+        runs.append(snapshot(optimizer))
+    assert_same(*runs)

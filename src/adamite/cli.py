@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from adamite import __version__
-from adamite.rules import by_hand
+from adamite import __version__, by_hand
 
 _PROBLEM = 'a formula, such as "x^2 + 3y^2", or one of quadratic, badly-scaled, rosenbrock, noisy'
 _FORMULAS = """Formulas may use + - * / ^ **, x², 2x, |x|, e, pi, and abs, sqrt, exp, log, ln, log2,

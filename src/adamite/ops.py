@@ -17,6 +17,9 @@ class Math(Protocol):
     def minimum(self, x: Value, y: Value, /) -> Value:
         """NaN if either is."""
 
+    def sign(self, x: Value, /) -> Value:
+        """-1, 0 or 1; or NaN if x is."""
+
     def where(self, condition: Value, x: Value, y: Value, /) -> Value: ...
 
 

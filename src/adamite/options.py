@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
-EpsMode: TypeAlias = Literal["paper", "keras"]
 Nonfinite: TypeAlias = Literal["propagate", "skip", "raise"]
 Options: TypeAlias = Mapping[str, Any]
 """Values by the options' names, as in one of torch's parameter groups."""
@@ -111,7 +110,7 @@ class _NormLimit(Option):
             )
 
 
-STEP: Mapping[str, Option] = {
+COMMON: Mapping[str, Option] = {
     "lr": Amount(1e-3, "learning rate"),
     "weight_decay": Amount(0.0, "weight_decay value"),
     "decoupled_weight_decay": Flag(),

@@ -1,7 +1,7 @@
-"""The names that version 0.1's pickles and examples use. They live in `adamite.rules`."""
+"""The names that version 0.1's pickles and programs use. New code imports them from their homes."""
 
+from adamite.by_hand import Settings, coefficients, update
 from adamite.rules.adam import corrected, next_ratio_bound, ratio_bound, total_weight
-from adamite.rules.by_hand import Settings, coefficients, update
 
 __all__ = [
     "Settings",

@@ -1,7 +1,6 @@
 """One parameter's state, for any front end: recognising, checking and converting it."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 from adamite import formats
 from adamite.formats import Codec, Format, noise
 from adamite.ops import Ops, Value
-from adamite.rules.base import Rule, Settings
+from adamite.rules.base import Rule, Settings, Slot, as_floats, cached_for_rule
 
 _MASTER = formats.weight_codec("bfloat16", master=True)
 WEIGHT_ARRAYS = {key: dtype for key, dtype in _MASTER.arrays.items() if key != "weights"}
@@ -30,30 +29,37 @@ class Inspector(Protocol):
     def has_negative(self, value: Any) -> bool: ...
 
 
-@functools.lru_cache(256)
-def _encodings(rule: Rule) -> list[Sequence[Codec]]:
-    """The ways to store the slots that a rule always keeps, one for each set of keys."""
-    lasting = [slot for slot in rule.slots if slot.when is None]
+@cached_for_rule
+def encodings(rule: Rule, slots: tuple[Slot, ...]) -> list[Sequence[Codec]]:
+    """The ways to store some slots, one for each set of keys. The first is under their names."""
     found: dict[tuple[str, ...], Sequence[Codec]] = {}
     for make in formats.STATE_CODECS.values():
         with contextlib.suppress(ValueError):
-            codecs = make(rule, lasting)
+            codecs = make(rule, slots)
             found.setdefault(tuple(arrays_of(codecs)), codecs)
     return list(found.values())
+
+
+def _parts(rule: Rule) -> list[list[Sequence[Codec]]]:
+    """The encodings of the slots that a rule always keeps, and then of each of the others."""
+    lasting = tuple(slot for slot in rule.slots if slot.when is None)
+    optional = [(slot,) for slot in rule.slots if slot.when is not None]
+    return [encodings(rule, slots) for slots in (lasting, *optional)]
 
 
 def arrays_of(codecs: Sequence[Codec]) -> dict[str, str]:
     return {key: dtype for codec in codecs for key, dtype in codec.arrays.items()}
 
 
-@functools.lru_cache(256)
+def keys_of(codecs: Sequence[Codec]) -> list[str]:
+    return [*(scalar.name for codec in codecs for scalar in codec.scalars), *arrays_of(codecs)]
+
+
+@cached_for_rule
 def known_keys(rule: Rule) -> frozenset[str]:
     """The keys of a parameter's state that are ours, in any format. Users may add others."""
-    codecs = [codec for encoding in _encodings(rule) for codec in encoding]
-    scalars = [scalar.name for scalar in formats.scalars_of(rule, codecs)]
-    return frozenset(
-        [*(slot.name for slot in rule.slots), *scalars, *arrays_of(codecs), *WEIGHT_ARRAYS]
-    )
+    keys = [key for part in _parts(rule) for codecs in part for key in keys_of(codecs)]
+    return frozenset([*keys, *(x.name for x in formats.scalars_of(rule, [])), *WEIGHT_ARRAYS])
 
 
 def is_started(rule: Rule, state: Collection[str]) -> bool:
@@ -62,17 +68,23 @@ def is_started(rule: Rule, state: Collection[str]) -> bool:
 
 def stored_codecs(rule: Rule, state: Collection[str]) -> list[Codec]:
     """The codecs that decode a started state. Raises ValueError if its keys are not whole."""
-    encodings = _encodings(rule)
-    found = [codecs for codecs in encodings if not arrays_of(codecs).keys().isdisjoint(state)]
-    if len(found) > 1:
-        both = " and ".join(next(k for k in arrays_of(codecs) if k in state) for codecs in found)
-        raise ValueError(f"it holds both {both}, which belong to different formats")
-    optional = [slot for slot in rule.slots if slot.when is not None and slot.name in state]
-    codecs = [*(found or encodings)[0], *formats.STATE_CODECS[32](rule, optional)]
-    for key in (*(scalar.name for scalar in formats.scalars_of(rule, codecs)), *arrays_of(codecs)):
+    codecs: list[Codec] = []
+    for optional, part in enumerate(_parts(rule)):
+        found = [one for one in part if not arrays_of(one).keys().isdisjoint(state)]
+        if len(found) > 1:
+            both = " and ".join(
+                next(key for key in arrays_of(one) if key in state) for one in found
+            )
+            raise ValueError(f"it holds both {both}, which belong to different formats")
+        codecs += found[0] if found else () if optional else part[0]
+    for key in (*(scalar.name for scalar in formats.scalars_of(rule, [])), *keys_of(codecs)):
         if key not in state:
             raise ValueError(f"{key} is missing")
     return codecs
+
+
+def stored_slots(rule: Rule, state: Collection[str]) -> list[str]:
+    return [name for codec in stored_codecs(rule, state) for name in codec.holds]
 
 
 def stored_arrays(rule: Rule, state: Collection[str]) -> dict[str, str]:
@@ -91,7 +103,7 @@ def check(rule: Rule, state: Mapping[str, Any], inspector: Inspector, values: bo
             raise ValueError(f"{scalar.name} is not one number")
         if values and (x := inspector.number(state[scalar.name])) is not None:
             in_range = math.isfinite(x) and scalar.low <= x <= scalar.high
-            if not in_range or (scalar is formats.STEP and x % 1):
+            if not in_range or (scalar is formats.STEP_COUNT and x % 1):
                 raise ValueError(f"{scalar.name} is {x}")
     unsigned = {slot.name for slot in rule.slots if not slot.signed}
     for key, needed in stored_arrays(rule, state).items():
@@ -103,11 +115,13 @@ def check(rule: Rule, state: Mapping[str, Any], inspector: Inspector, values: bo
 
 
 def stale_keys(form: Format, state: Collection[str]) -> list[str]:
-    """What another format left in `state`. Like torch, we keep a slot whose flag is off."""
-    rule = form.rule
-    # It is in the same terms as the other slots only while those are stored under their own names.
-    plain = all(slot.name in form.arrays for slot in rule.slots if slot.when is None)
-    kept = {*form.arrays, *form.scalars, *(slot.name for slot in rule.slots if plain)}
+    """What another format left in a checked `state`, apart from slots that linger."""
+    rule, kept = form.rule, {*form.arrays, *form.scalars}
+    held = [codec.holds for codec in form.state_codecs]
+    # Beside slots that are stored jointly, a lingering one would have no place to be converted to.
+    if is_started(rule, state) and all(len(names) == 1 for names in held):
+        idle = {(slot.name,) for slot in rule.slots if slot.lingers} - {*held}
+        kept.update(keys_of([x for x in stored_codecs(rule, state) if x.holds in idle]))
     return [key for key in state if key in known_keys(rule) and key not in kept]
 
 
@@ -130,7 +144,7 @@ class Conversion:
         self.new_scalars: dict[str, float] = {}
         """Those of the new codecs. The others stay as they are."""
         for codec in form.state_codecs:
-            self.new_scalars |= codec.adopt(formats.as_floats(s))
+            self.new_scalars |= codec.adopt(as_floats(s))
 
     def __call__(self, ops: Ops, arrays: Mapping[str, Value], index: Value) -> dict[str, Value]:
         """From the widened arrays that it `reads`, and their elements' int32 numbers."""

@@ -3,7 +3,7 @@
 from adamite import options
 from adamite.arrays.rule_optimizer import Rate, RuleOptimizer
 from adamite.arrays.tree import Tree
-from adamite.rules.adam import ADAM
+from adamite.rules.adam import ADAM, EpsMode
 
 
 class Adam(RuleOptimizer):
@@ -58,7 +58,7 @@ class Adam(RuleOptimizer):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        eps_mode: options.EpsMode = "paper",
+        eps_mode: EpsMode = "paper",
         max_grad_norm: float | None = None,
         nonfinite: options.Nonfinite = "raise",
         state_bits: int | None = None,
@@ -95,7 +95,7 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        eps_mode: options.EpsMode = "paper",
+        eps_mode: EpsMode = "paper",
         max_grad_norm: float | None = None,
         nonfinite: options.Nonfinite = "raise",
         state_bits: int | None = None,

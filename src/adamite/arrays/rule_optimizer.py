@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from adamite import formats, guard, locks, options, rule_checks
+from adamite import checks, formats, guard, locks, options
 from adamite.arrays import state as states
 from adamite.arrays import tree
 from adamite.arrays.addresses import as_real
@@ -18,7 +18,7 @@ from adamite.arrays.tree import Tree
 from adamite.engines import SettingsTable
 from adamite.formats import noise
 from adamite.options import Options, Snapshot
-from adamite.rules.base import Rule, Settings
+from adamite.rules.base import Rule, Settings, as_floats
 
 Rate: TypeAlias = float | Callable[[int], float]
 
@@ -61,7 +61,7 @@ class RuleOptimizer:
     nonfinite: options.Nonfinite
 
     def __init__(self, params: Tree, rule: Rule, **given: Any) -> None:
-        self._rule = rule_checks.accept(rule)
+        self._rule = checks.accept_rule(rule)
         given = {"nonfinite": "raise", **given}
         vars(self).update(options.with_defaults(self._declared(), given, rule.name))
         self._set_up(params)
@@ -123,7 +123,7 @@ class RuleOptimizer:
 
             lr = self.lr(self.t + 1) if callable(self.lr) else self.lr
             if lr != self._rate:
-                options.STEP["lr"].check("lr", lr)
+                options.COMMON["lr"].check("lr", lr)
                 self._rate = None
                 setup.table.set_plain_rates([float(lr)])
                 self._rate = float(lr)
@@ -142,9 +142,9 @@ class RuleOptimizer:
     def _settings(self, given: Options) -> Settings:
         """Check a whole set of options."""
         if not callable(given["lr"]):
-            options.STEP["lr"].check("lr", given["lr"])
+            options.COMMON["lr"].check("lr", given["lr"])
         options.check(options.GUARD, given)
-        return formats.as_floats(formats.checked_settings(self._rule, {**given, "lr": 0.0}))
+        return as_floats(checks.checked_settings(self._rule, {**given, "lr": 0.0}))
 
     def _new_setup(self, params: Sequence[Any]) -> _Setup:
         given, last = self._options(), self._setup
@@ -178,8 +178,7 @@ class RuleOptimizer:
         with self._lock:
             saved = {name: getattr(self, name) for name in self._saved_options()}
             return {
-                "format_version": formats.VERSION,
-                **({"rule_name": self._rule.name} if "_rule" in vars(self) else {}),
+                **checks.marks(self._rule),
                 "options": {name: value for name, value in saved.items() if not callable(value)},
                 "state": {
                     leaf.path: {key: array.copy() for key, array in state.items()}
@@ -193,8 +192,7 @@ class RuleOptimizer:
         The saved options replace this optimizer's, but a function `lr` stays. A load that fails
         changes nothing, and one that is interrupted leaves the old state or the new, whole.
         """
-        formats.check_version(state_dict.get("format_version"))
-        formats.check_rule(self._rule, state_dict)
+        checks.check_marks(self._rule, state_dict)
         if missing := [part for part in ("options", "state") if part not in state_dict]:
             raise ValueError(f"The state dict has no {missing[0]!r}. Nothing was changed.")
         saved = {k: v for k, v in state_dict["options"].items() if k in self._saved_options()}
@@ -223,7 +221,7 @@ class RuleOptimizer:
         return {**kept, "format_version": formats.VERSION}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        formats.check_version(state.pop("format_version", None))
+        checks.check_version(state.pop("format_version", None))
         vars(self).update(state)
         self._leaves = [
             Leaf(path, shape, dtype, order) for path, shape, dtype, _, order, _ in state["_leaves"]

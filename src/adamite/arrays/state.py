@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from adamite import state as shared
+from adamite import state as shared_state
+from adamite.arrays.array_ops import OPS
 from adamite.formats import Format
-from adamite.ops import Value
 from adamite.rules.base import Settings
 
 State: TypeAlias = dict[str, np.ndarray]
@@ -16,34 +16,6 @@ State: TypeAlias = dict[str, np.ndarray]
 # NumPy has no bfloat16, so such values are kept as the high halves of their float32 bits.
 _STORAGE = {"float64": "float64", "float32": "float32", "bfloat16": "uint16", "int16": "int16"}
 _MEANING = {np.dtype(stored): meant for meant, stored in _STORAGE.items()}
-
-
-class _ArrayOps:
-    """The `Ops` of arrays."""
-
-    def sqrt(self, x: Value) -> Value:
-        return np.sqrt(x)
-
-    def maximum(self, x: Value, y: Value) -> Value:
-        return np.maximum(x, y)
-
-    def where(self, condition: Value, x: Value, y: Value) -> Value:
-        return np.where(condition, x, y)
-
-    def full_like(self, x: Value, value: Value) -> Value:
-        return np.full_like(x, value)
-
-    def bits(self, x: Value) -> Value:
-        return x.view(np.int32)
-
-    def from_bits(self, x: Value) -> Value:
-        return x.view(np.float32)
-
-    def cast(self, x: Value, dtype: str) -> Value:
-        return np.asarray(x).astype(dtype)
-
-
-_OPS = _ArrayOps()
 
 
 class _Inspector:
@@ -87,17 +59,17 @@ def restored(
 ) -> State:
     """A checked copy of `saved` in the format `form`."""
     new = old = {
-        key: np.asarray(saved[key]) for key in shared.known_keys(form.rule) if key in saved
+        key: np.asarray(saved[key]) for key in shared_state.known_keys(form.rule) if key in saved
     }
-    shared.check(form.rule, old, _Inspector(weights.shape), values=True)
+    shared_state.check(form.rule, old, _Inspector(weights.shape), values=True)
     if not _holds(old, form):
-        conversion = shared.Conversion(form, old, s, stream)
+        conversion = shared_state.Conversion(form, old, s, stream)
         new = old | {key: np.array(value) for key, value in conversion.new_scalars.items()}
         with np.errstate(all="ignore"):
             stored = {key: _widened(old[key], form.compute) for key in conversion.reads}
             index = np.arange(weights.size).astype(np.int32)
-            for key, values in conversion(_OPS, stored, index).items():
-                narrowed = _OPS.bits(values) >> 16 if form.arrays[key] == "bfloat16" else values
+            for key, values in conversion(OPS, stored, index).items():
+                narrowed = OPS.bits(values) >> 16 if form.arrays[key] == "bfloat16" else values
                 new[key] = narrowed.reshape(weights.shape)
     state = started(weights, form)
     with np.errstate(all="ignore"):
@@ -112,5 +84,5 @@ def _widened(array: np.ndarray, compute: str | None) -> np.ndarray:
     if array.dtype == np.int16:
         return array.astype(np.int32)
     if array.dtype == np.uint16:
-        array = _OPS.from_bits(array.astype(np.int32) << 16)
+        array = OPS.from_bits(array.astype(np.int32) << 16)
     return np.asarray(array, compute)

@@ -32,6 +32,9 @@ class TensorOps:
     def minimum(self, x: Value, y: Value) -> Value:
         return -self.maximum(-x, -y)
 
+    def sign(self, x: Value) -> Value:
+        return self.where(x > 0, 1.0, self.where(x < 0, -1.0, x * 0))
+
     def where(self, condition: Value, x: Value, y: Value) -> Value:
         if not isinstance(condition, Tensor):
             return x if condition else y

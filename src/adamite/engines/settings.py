@@ -17,26 +17,26 @@ class SettingsTable:
     def __init__(self, rule: Rule, groups: Sequence[Settings]) -> None:
         self.names = rule.setting_names
         self.numbers = np.zeros((len(groups), len(self.names)))
-        """A row for each group, in the order of a program's `settings`."""
+        """A line for each group, in the order of a program's `settings`."""
         self.address = self.numbers.ctypes.data
         self.tensors: dict[tuple[int, int], Any] = {}
-        """By row and column, the settings that an engine must read afresh at each step."""
+        """By group and column, the settings that an engine must read afresh at each step."""
         self._rate = self.names.index("lr")
         self._rate_column: Any = self.numbers[:, self._rate].data
-        for row, group in enumerate(groups):
-            for column, value in enumerate(vars(group).values()):
-                self._set(row, column, value)
+        for group, settings in enumerate(groups):
+            for column, value in enumerate(vars(settings).values()):
+                self._set(group, column, value)
 
-    def _set(self, row: int, column: int, value: Any) -> None:
+    def _set(self, group: int, column: int, value: Any) -> None:
         if is_constant(value):
-            self.numbers[row, column] = value
-            self.tensors.pop((row, column), None)
+            self.numbers[group, column] = value
+            self.tensors.pop((group, column), None)
         else:
-            self.tensors[row, column] = value
+            self.tensors[group, column] = value
 
     def set_rates(self, rates: Sequence[Any]) -> None:
-        for row, rate in enumerate(rates):
-            self._set(row, self._rate, rate)
+        for group, rate in enumerate(rates):
+            self._set(group, self._rate, rate)
 
     def set_plain_rates(self, rates: Sequence[float]) -> None:
         """`set_rates` for Python's own numbers, in less time."""
@@ -45,10 +45,10 @@ class SettingsTable:
         else:
             self._rate_column[:] = array("d", rates)
 
-    def group(self, row: int) -> dict[str, Any]:
+    def group(self, group: int) -> dict[str, Any]:
         """One group's settings by name: floats, and one-element tensors."""
-        numbers = enumerate(zip(self.names, self.numbers[row].tolist(), strict=True))
-        return {name: self.tensors.get((row, column), x) for column, (name, x) in numbers}
+        numbers = enumerate(zip(self.names, self.numbers[group].tolist(), strict=True))
+        return {name: self.tensors.get((group, column), x) for column, (name, x) in numbers}
 
     def read_tensors(self) -> None:
         """Copy the tensors' values into `numbers`. This waits for their device."""
@@ -57,8 +57,8 @@ class SettingsTable:
 
     @functools.cached_property
     def apart_from_rates(self) -> frozenset[tuple[float, ...]]:
-        """The different rows of `numbers`, with 1 for each rate. It waits for any tensors."""
+        """The different lines of `numbers`, with 1 for each rate. It waits for any tensors."""
         self.read_tensors()
-        rows = self.numbers.copy()
-        rows[:, self._rate] = 1.0
-        return frozenset(map(tuple, rows.tolist()))
+        lines = self.numbers.copy()
+        lines[:, self._rate] = 1.0
+        return frozenset(map(tuple, lines.tolist()))

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from adamite import by_hand
 from adamite.explain import problem as problems
 from adamite.explain.document import Block, Heading, Paragraph, Table, abridged, number, sub, sup
 from adamite.explain.problem import Array
 from adamite.explain.result import Result
-from adamite.rules import adam, by_hand
+from adamite.rules import adam
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from adamite import by_hand
 from adamite.explain import methods, worked
 from adamite.explain import problem as problems
 from adamite.explain.document import Block, Heading, Paragraph, Table, number
 from adamite.explain.methods import Course, Run
 from adamite.explain.problem import Problem, Source, Start
 from adamite.explain.result import Result
-from adamite.rules import by_hand
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,12 +11,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from adamite import by_hand
 from adamite.explain.document import COLOURS, number
 from adamite.explain.methods import Run
 from adamite.explain.problem import SHOWN_VARIABLES, Array, Problem
 from adamite.explain.run import Variant, step_limits
 from adamite.plotting import NotebookFigure
-from adamite.rules import adam, by_hand
+from adamite.rules import adam
 
 _GREY = "#6b7280"
 _PALETTE = (COLOURS["θ"], COLOURS["g"], COLOURS["m"], COLOURS["v"], "#1f2937")

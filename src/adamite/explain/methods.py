@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from adamite import by_hand
 from adamite.explain.problem import Array, Problem, generator
 from adamite.explain.run import Variant
-from adamite.rules import by_hand
 
 _RUNAWAY = 1e12
 """θ has diverged once it is this many times further from zero than the start, or than 1."""

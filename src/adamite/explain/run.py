@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adamite import guard
+from adamite import by_hand, guard
 from adamite.explain.problem import Array
-from adamite.rules import adam, by_hand
+from adamite.rules import adam
 
 
 class Step(NamedTuple):

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from adamite import options
+from adamite import by_hand, options
 from adamite.explain import problem as problems
 from adamite.explain import render, worked
 from adamite.explain.document import Block, Heading, Listing, Paragraph, Table, abridged, number
 from adamite.explain.problem import Array, Problem, Source, Start
 from adamite.explain.result import Result
 from adamite.explain.run import Step, Variant
-from adamite.rules import adam, by_hand
+from adamite.rules import adam
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

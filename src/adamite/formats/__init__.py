@@ -1,24 +1,21 @@
 """Formats: a rule, and the codecs that store its weights and its state."""
 
-import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from types import SimpleNamespace
 from typing import TypeAlias
 
-from adamite import options
 from adamite.formats.codec import FLOATS, ITEMSIZE, Codec, Plain
 from adamite.formats.halves import Master, Rounded
 from adamite.formats.packed import Packed
 from adamite.formats.program import Program
 from adamite.options import Options
-from adamite.rules.base import Rule, Scalar, Settings, Slot
+from adamite.rules.base import Rule, Scalar, Slot, cached_for_rule
 
 __all__ = ["FLOATS", "ITEMSIZE", "STATE_CODECS", "VERSION", "Codec", "Format", "Program", "choose"]
 
 VERSION = 1
 """Of the stored formats and the checkpoints that hold them."""
 
-STEP = Scalar("step", low=0.0)
+STEP_COUNT = Scalar("step", low=0.0)
 """t, which every rule has."""
 
 _Codecs: TypeAlias = Callable[[Rule, Sequence[Slot]], list[Codec]]
@@ -30,8 +27,6 @@ STATE_CODECS: Mapping[int, _Codecs] = {
     8: lambda rule, slots: [Packed(rule, slots)],
 }
 """By `state_bits`. Each raises ValueError for slots that it can't store."""
-CODEC_KEYS = (*Packed.arrays, *(scalar.name for scalar in Packed.scalars))
-"""The keys that codecs add to a parameter's state, which a rule therefore can't use."""
 
 
 class Format:
@@ -69,7 +64,7 @@ def weight_codec(dtype: str, master: bool) -> Codec:
 
 
 def scalars_of(rule: Rule, codecs: Sequence[Codec]) -> list[Scalar]:
-    return [STEP, *rule.scalars, *(scalar for codec in codecs for scalar in codec.scalars)]
+    return [STEP_COUNT, *rule.scalars, *(scalar for codec in codecs for scalar in codec.scalars)]
 
 
 def choose(
@@ -77,68 +72,22 @@ def choose(
 ) -> Format:
     """The format that the options call for.
 
-    A slot whose flag is off is kept if it is in `saved` and the codecs can store it, as torch
-    keeps AMSGrad's maximum.
+    It keeps a slot that lingers, if that is among the `saved` ones and the codecs can store it.
     """
     bits = given["state_bits"] or 8 * ITEMSIZE[weights]
     storage = weights, gradient, bits, bool(given["master_weights"]) and ITEMSIZE[weights] == 2
-    wanted = _slots(rule, given)
-    kept = tuple(slot for slot in rule.slots if slot in wanted or slot.name in saved)
+    wanted = rule.slots_under(given)
+    kept = tuple(
+        slot for slot in rule.slots if slot in wanted or (slot.lingers and slot.name in saved)
+    )
     try:
         return _format(rule, kept, *storage)
     except ValueError:
         return _format(rule, wanted, *storage)
 
 
-def _slots(rule: Rule, given: Options) -> tuple[Slot, ...]:
-    return tuple(slot for slot in rule.slots if slot.when is None or given[slot.when])
-
-
-# So that a rule is traced once for each format. The limit lets go of rules that are not in use.
-@functools.lru_cache(256)
+@cached_for_rule
 def _format(
     rule: Rule, slots: tuple[Slot, ...], weights: str, gradient: str, bits: int, master: bool
 ) -> Format:
     return Format(rule, weights, gradient, STATE_CODECS[bits](rule, slots), master)
-
-
-def checked_settings(rule: Rule, given: Options, numbers: bool = True) -> Settings:
-    """A rule's settings, after checking its options, all but the rate, and that they can be stored.
-
-    Without `numbers` no number is looked at, because that would wait for an accelerator.
-    """
-    for name, option in rule.all_options.items():
-        if name != "lr" and (numbers or isinstance(option, options.Choice)):
-            option.check(name, given[name])
-    options.check(options.STORAGE, given)
-    options.check(options.NOISE, given)
-    settings = rule.settings(given)
-    if given["state_bits"]:
-        for codec in STATE_CODECS[given["state_bits"]](rule, _slots(rule, given)):
-            if numbers:
-                codec.check(as_floats(rule.settings({**given, "lr": 0.0})))
-    return settings
-
-
-def as_floats(settings: Settings) -> Settings:
-    """Settings with each one-element tensor replaced by its value."""
-    numbers = vars(settings).items()
-    return SimpleNamespace(**{k: float(x.item() if hasattr(x, "item") else x) for k, x in numbers})
-
-
-def check_version(version: object) -> None:
-    if version != VERSION:
-        raise ValueError(
-            f"The checkpoint has format version {version!r}, and this adamite reads version "
-            f"{VERSION}. If a newer adamite wrote it, upgrade. Nothing was changed."
-        )
-
-
-def check_rule(rule: Rule, saved: Options) -> None:
-    """Refuse another rule's checkpoint. Of ours, only Adam's has no "rule_name"."""
-    name = saved.get("rule_name", "Adam" if "format_version" in saved else rule.name)
-    if name != rule.name:
-        raise ValueError(
-            f"The checkpoint is of the rule {name}, and this optimizer's is {rule.name}. If their "
-            f'state means the same, set its "rule_name" to "{rule.name}". Nothing was changed.'
-        )

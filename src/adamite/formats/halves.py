@@ -7,7 +7,7 @@ the narrow type. Where NaNs may be, follow a rounding with `keep_nan`.
 import math
 from collections.abc import Mapping
 
-from adamite.formats.codec import Codec
+from adamite.formats.codec import Codec, Plain
 from adamite.formats.noise import Noise, high
 from adamite.ops import Ops, Value
 
@@ -18,25 +18,21 @@ _NAN = 0x7FC00000
 _FLOAT16_NORMAL = 2.0**-14  # below this, float16's values are evenly spaced
 
 
-class Rounded(Codec):
+class Rounded(Plain):
     """One value as a bfloat16 or a float16, rounded up or down at random so as to keep the mean.
 
     All an element's values get the same noise, so one that is at least another stays so.
     """
 
-    def __init__(self, name: str, dtype: str) -> None:
-        self.holds, self.arrays = (name,), {name: dtype}
-        self._round = round_bfloat16 if dtype == "bfloat16" else round_float16
-
-    def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
-        return {name: stored[name] for name in self.holds}
+    narrow = True
 
     def encode(
         self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
     ) -> dict[str, Value]:
         (name,) = self.holds
         x = ops.cast(new[name], "float32")
-        rounded = self._round(ops, x, high(noise.fresh, 16))
+        rounding = round_bfloat16 if self.arrays[name] == "bfloat16" else round_float16
+        rounded = rounding(ops, x, high(noise.fresh, 16))
         return {name: keep_nan(ops, x, rounded) if nans else rounded}
 
 

@@ -52,9 +52,8 @@ class Packed(Codec):
         for slot in slots:
             if slot.name not in self.holds:
                 raise ValueError(
-                    f"state_bits=8 can't be combined with {slot.when or rule.name}: it has no room "
-                    f"for {slot.name}, and a maximum or the like of a coarsely rounded v would "
-                    "drift. Use state_bits=16."
+                    f"state_bits=8 can't be combined with {slot.when or rule.name}: it stores two "
+                    f"slots, and has no room for {slot.name}. Use state_bits=16."
                 )
 
     def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
@@ -86,8 +85,8 @@ class Packed(Codec):
         if (bound := self._ratio.limit(s)) > LARGEST_BOUND:
             reach = "has no bound" if math.isinf(bound) else f"can reach {bound:.0f}"
             raise ValueError(
-                f"state_bits=8 stores m/√v up to {LARGEST_BOUND:.0f}, and with these betas it "
-                f"{reach}. Use state_bits=16, or other betas."
+                f"state_bits=8 stores m/√v up to {LARGEST_BOUND:.0f}, and with these settings it "
+                f"{reach}. Use state_bits=16, or change the betas."
             )
         if getattr(s, "eps", ROOT_MIN) < ROOT_MIN:
             raise ValueError(

@@ -1,19 +1,18 @@
 """One step on stored values, traced once: decode, apply the rule, encode.
 
-A program is all that an engine knows of a rule and its codecs. It replays the program on its own
-kind of value: tensors, LLVM vectors or Triton blocks.
+A program is all that an engine knows of a rule's and its codecs' arithmetic. It replays the
+program on its own kind of value: tensors, LLVM vectors or Triton blocks.
 """
 
 import hashlib
-import traceback
 from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
 from typing import NamedTuple
 
 from adamite.formats import noise
 from adamite.formats.codec import Codec
+from adamite.formats.rule_errors import TracedSettings, TracedState, blamed_on
 from adamite.ops import Ops, Value
-from adamite.rules.base import Rule, Settings, Update
+from adamite.rules.base import Rule, Settings
 from adamite.tracing import Name, Symbol, Tracer
 
 # The inputs that are not stored. No key of the state can have such a name.
@@ -52,14 +51,15 @@ class Program:
         for key, dtype in operands.items():
             stored[key] = ops.input(key, "int32" if dtype == "int16" else compute, per_element=True)
         numbers = {key: ops.input(f"s.{key}", "float64", False) for key in self.settings}
-        s = SimpleNamespace(**numbers | ({} if l2 else {"l2": 0.0}))
+        s = TracedSettings(**numbers | ({} if l2 else {"l2": 0.0}))
 
         old = {scalar.name: stored[scalar.name] for scalar in rule.scalars}
         new = {"step": stored["step"] + 1}  # line 4
-        for codec in codecs:
-            old |= codec.decode(ops, stored, compute)
-            new |= codec.advance(s, stored)
-        new |= _apply(rule, ops, s, new["step"], stored["gradient"], old)
+        with blamed_on(rule):
+            for codec in codecs:
+                old |= codec.decode(ops, stored, compute)
+                new |= {key: ops.spread(x, False) for key, x in codec.advance(s, stored).items()}
+            new |= _apply(rule, ops, s, new["step"], stored["gradient"], old)
 
         keys = noise.keys(ops, ops.input(STREAM, "int64", False), new["step"])
         bits = noise.draw(keys, ops.input(INDEX, "int32", per_element=True))
@@ -141,24 +141,13 @@ class Program:
 def _apply(
     rule: Rule, ops: Tracer, s: Settings, t: Symbol, g: Symbol, old: dict[str, Symbol]
 ) -> dict[str, Symbol]:
-    """The new weights and state. Raises TypeError, with the line, if the rule can't be traced."""
+    """The new weights and state."""
     theta, clip = old.pop("weights"), ops.input(CLIP, "float64", per_element=False)
-    try:
-        return _checked(ops, rule.apply(ops, s, t, theta, g, dict(old), clip), old)
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f" (line {frame.lineno})" for frame in frames if frame.name == "update"]
-        cause = f"there is no {error} in its state" if isinstance(error, KeyError) else error
-        raise TypeError(
-            f"Can't use {rule.name}.update{''.join(lines[-1:])}: {cause}. A rule may use "
-            "operators, abs, and ops.sqrt, ops.maximum, ops.minimum and ops.where, on its state "
-            f"({', '.join(old)}) and its settings ({', '.join(vars(s))})."
-        ) from error
-
-
-def _checked(ops: Tracer, update: Update, old: Mapping[str, Symbol]) -> dict[str, Symbol]:
+    update = rule.apply(ops, s, t, theta, g, TracedState(old), clip)
     if update.state.keys() != old.keys():
-        raise TypeError(f"it returns the state {list(update.state)}, where {list(old)} is needed")
+        raise TypeError(
+            f"update returns the state {list(update.state)}, where {list(old)} is needed"
+        )
     new = {name: ops.spread(x, old[name].per_element) for name, x in update.state.items()}
     for name, x in new.items():
         if x.per_element != old[name].per_element:

@@ -15,6 +15,7 @@ from adamite.minimize.box import Box, box_for, starting_point
 from adamite.minimize.feed import Feed
 from adamite.minimize.objective import Objective, Point
 from adamite.minimize.stopping import Goal, Settled, Stationary, Status, Verdict
+from adamite.rules.adam import EpsMode
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
@@ -40,7 +41,7 @@ def minimize(
     weight_decay: float = 0.0,
     decoupled_weight_decay: bool = False,
     amsgrad: bool = False,
-    eps_mode: options.EpsMode = "paper",
+    eps_mode: EpsMode = "paper",
     max_grad_norm: float | None = None,
     maxiter: int | None = None,
     tol: float | None = None,

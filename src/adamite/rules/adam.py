@@ -5,11 +5,13 @@ This is the only statement of Adam's arithmetic. Line numbers are those of the m
 
 import math
 from collections.abc import Mapping
-from typing import get_args
+from typing import Literal, TypeAlias, get_args
 
 from adamite.ops import Math, Value
-from adamite.options import Amount, Betas, Choice, EpsMode, Flag
+from adamite.options import Amount, Betas, Choice, Flag
 from adamite.rules.base import Ratio, Rule, Settings, Slot
+
+EpsMode: TypeAlias = Literal["paper", "keras"]
 
 
 class Adam(Rule):
@@ -24,7 +26,7 @@ class Adam(Rule):
     state = (  # lines 1 and 2
         Slot("exp_avg"),
         Slot("exp_avg_sq", signed=False),
-        Slot("max_exp_avg_sq", signed=False, when="amsgrad", starts_as="exp_avg_sq"),
+        Slot("max_exp_avg_sq", signed=False, when="amsgrad", starts_as="exp_avg_sq", lingers=True),
     )
     ratio = Ratio(
         "exp_avg",

@@ -1,13 +1,13 @@
 """What a rule declares, and the part of a step that is the same for every rule."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from adamite import options as shared
 from adamite.ops import Math, Value
-from adamite.options import Option, Options
+from adamite.options import COMMON, Option, Options
 
 Settings: TypeAlias = Any
 """A rule's options as numbers, in attributes: `s.lr`, `s.beta1`."""
@@ -24,6 +24,8 @@ class Slot(NamedTuple):
     """The name of a `Flag`, if the slot is kept only while that is on."""
     starts_as: str | None = None
     """The slot that it copies when its flag is turned on in the middle of a run."""
+    lingers: bool = False
+    """Whether it stays in torch's state, idle, while its flag is off, as torch's own would."""
 
 
 class Scalar(NamedTuple):
@@ -77,16 +79,18 @@ class Rule:
         It is written as for one element, with operators and the functions of `ops`. Whatever
         depends on `s`, `t` and scalars alone is worked out once for a tensor, in float64.
         """
-        raise NotImplementedError(f"{self.name} has no update method.")
+        raise NotImplementedError
 
     def ignores_denormals(self, s: Settings) -> bool:
         """Whether float32 values below 2⁻¹²⁶, which are slow on x86, may count as zero."""
         return False
 
     def __init_subclass__(cls) -> None:
-        # What was proved of one update does not hold for another.
-        if "update" in vars(cls):
-            for claim in {"ratio", "ignores_denormals"} - vars(cls).keys():
+        def depth(member: str) -> int:
+            return next(n for n, base in enumerate(cls.__mro__) if member in vars(base))
+
+        for claim in ("ratio", "ignores_denormals", "name"):
+            if depth("update") < depth(claim):  # it was said of another update
                 setattr(cls, claim, vars(Rule)[claim])
 
     @property
@@ -96,11 +100,15 @@ class Rule:
 
     @property
     def all_options(self) -> Mapping[str, Option]:
-        return {**shared.STEP, **self.options}
+        return {**COMMON, **self.options}
 
     @property
     def slots(self) -> tuple[Slot, ...]:
         return tuple(part for part in self.state if isinstance(part, Slot))
+
+    def slots_under(self, given: Options) -> tuple[Slot, ...]:
+        """Those that are in use under some options."""
+        return tuple(slot for slot in self.slots if slot.when is None or given[slot.when])
 
     @property
     def scalars(self) -> tuple[Scalar, ...]:
@@ -137,6 +145,31 @@ class Rule:
         if not (
             isinstance(outcome, tuple) and len(outcome) == 2 and isinstance(outcome[1], Mapping)
         ):
-            raise TypeError("it must return the step and a dict of the new state")
+            raise TypeError("update must return the step and a dict of the new state")
         step, new = outcome
         return Update((1 - s.lr * s.decay) * theta - step, new, g, step)
+
+
+def as_floats(settings: Settings) -> Settings:
+    """Settings with each one-element tensor replaced by its value."""
+    numbers = vars(settings).items()
+    return SimpleNamespace(**{k: float(x.item() if hasattr(x, "item") else x) for k, x in numbers})
+
+
+T = TypeVar("T")
+
+
+def cached_for_rule(function: Callable[..., T]) -> Callable[..., T]:
+    """`lru_cache` by the rule's identity. Rules that are equal may yet read different globals."""
+
+    @functools.lru_cache(256)  # the limit lets go of rules that are no longer in use
+    def cell(rule_id: int, *arguments: Any) -> list[Any]:
+        return []
+
+    def cached(rule: Rule, *arguments: Any) -> T:
+        if not (kept := cell(id(rule), *arguments)):
+            kept[:] = function(rule, *arguments), rule  # which keeps the id from being reused
+        result: T = kept[0]
+        return result
+
+    return functools.update_wrapper(cached, function)

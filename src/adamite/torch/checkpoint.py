@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adamite import formats, options
+from adamite import checks, formats, options
 from adamite import state as shared_state
 from adamite.rules import Rule
 from adamite.torch import groups
@@ -18,7 +18,7 @@ from adamite.torch.groups import Group, Place
 from adamite.torch.protocol import Optimizer
 
 # An option that is added to a rule is exported only at its default until it is listed here.
-_TORCH_HAS = {*options.STEP, "betas", "eps", "amsgrad"}
+_TORCH_HAS = {*options.COMMON, "betas", "eps", "amsgrad"}
 
 
 def read(rule: Rule, saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
@@ -55,8 +55,8 @@ def read(rule: Rule, saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str
 
 def _merged(rule: Rule, defaults: Group, ours: Group, theirs: Group) -> dict[str, Any]:
     """A saved group, completed from ours."""
-    formats.check_version(theirs.get("format_version", formats.VERSION))
-    formats.check_rule(rule, theirs)
+    if "format_version" in theirs:  # or else it is one of torch's, which have no marks
+        checks.check_marks(rule, theirs)
     ours = {**defaults, **ours}
     group = {key: ours[key] for key in (*defaults, "param_names") if key in ours} | dict(theirs)
     group |= {key: ours[key] for key in options.STORAGE}
@@ -84,7 +84,7 @@ def _copied(rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group, w
         if isinstance(saved.get(key), Tensor) and saved[key].is_floating_point():
             del saved[key]  # it has been through torch's loader, whose cast spoilt it
     states.check(rule, param, saved, values=True)
-    form = groups.format_of(rule, param, None, group, saved)
+    form = groups.format_of(rule, param, None, group, shared_state.stored_slots(rule, saved))
     # Where t belongs on an accelerator, a CUDA graph captured next could not move it there.
     device = param.device if group["capturable"] else states.CPU
     stream = states.stream_of(param, group, where)
@@ -131,12 +131,12 @@ def plain(rule: Rule, saved: Mapping[str, Any], param_groups: Sequence[Group]) -
         bits = 32 if param.dtype == torch.float16 else None  # float16 can't hold v
         group = {**param_groups[where.group], "state_bits": bits, "master_weights": False}
         name = groups.real_name(param.dtype)
-        form = formats.choose(rule, name, name, group, old)
+        form = formats.choose(rule, name, name, group, shared_state.stored_slots(rule, old))
         new = states.conformed(param, old, form, group, 0, states.CPU, copy=True)
         if new["step"] < 2**24:  # torch keeps t in float32, which is exact so far
             new["step"] = new["step"].float()
         state[key] = new | {k: v for k, v in old.items() if k not in known}
-    ours = {*unknown, *options.STORAGE, *options.NOISE, "format_version"}
+    ours = {*unknown, *options.STORAGE, *options.NOISE, *checks.marks(rule)}
     exported = [
         {k: x for k, x in group.items() if k not in ours} for group in saved["param_groups"]
     ]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite import formats, options
+from adamite import checks, formats, options
 from adamite.formats import Format
 from adamite.options import Choice, Flag, Option
 from adamite.rules.base import Rule, Settings
@@ -68,7 +68,7 @@ def settings(rule: Rule, group: Group) -> Settings:
     """Check a group's options, all but the rate, which schedulers may take anywhere."""
     # To look at a value on an accelerator would be to wait for it.
     at_hand = all(x.is_cpu for name, x in _tensors(rule, group) if name != "lr")
-    return formats.checked_settings(rule, group, numbers=at_hand)
+    return checks.checked_settings(rule, group, numbers=at_hand)
 
 
 def check(rule: Rule, group: Group) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from adamite import options
-from adamite.rules.adam import ADAM
+from adamite.rules.adam import ADAM, EpsMode
 from adamite.torch import checkpoint
 from adamite.torch.planning.engine_selection import EngineName
 from adamite.torch.rule_optimizer import RuleOptimizer
@@ -62,7 +62,7 @@ class Adam(RuleOptimizer, torch.optim.Adam):
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
-        eps_mode: options.EpsMode = "paper",
+        eps_mode: EpsMode = "paper",
         state_bits: int | None = None,
         master_weights: bool = False,
         seed: int = 0,
@@ -128,7 +128,7 @@ class AdamW(Adam, torch.optim.AdamW):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        eps_mode: options.EpsMode = "paper",
+        eps_mode: EpsMode = "paper",
         state_bits: int | None = None,
         master_weights: bool = False,
         seed: int = 0,

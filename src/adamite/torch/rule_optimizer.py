@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from adamite import formats, locks, options, rule_checks
+from adamite import checks, formats, locks, options
 from adamite.rules import Rule
 from adamite.torch import checkpoint, groups, stepper
 from adamite.torch.compat import callers, internals
@@ -49,19 +49,19 @@ class RuleOptimizer(torch.optim.Optimizer):
     engine: engine_selection.EngineName
 
     def __init__(self, params: ParamsT, rule: Rule, **given: Any) -> None:
-        self._rule = rule_checks.accept(rule)
+        self._rule = checks.accept_rule(rule)
         declared = {**groups.declared(rule), **stepper.WHOLE_OPTIONS}
-        self._set_up(params, options.with_defaults(declared, given, rule.name), rule_name=rule.name)
+        self._set_up(params, options.with_defaults(declared, given, rule.name))
 
-    def _set_up(self, params: ParamsT, given: Mapping[str, Any], **more_defaults: Any) -> None:
+    def _set_up(self, params: ParamsT, given: Mapping[str, Any]) -> None:
         """`given` has a value for every option."""
         defaults = {key: x for key, x in given.items() if key not in stepper.WHOLE_OPTIONS}
         groups.check(self._rule, defaults)
-        options.STEP["lr"].check("lr", defaults["lr"])
+        options.COMMON["lr"].check("lr", defaults["lr"])
         options.check(stepper.WHOLE_OPTIONS, given)
         defaults["seed"] = int(defaults["seed"])  # NumPy's would not load with weights_only=True
         # Here because a distributed checkpoint keeps nothing but the groups and the state.
-        defaults |= {"format_version": formats.VERSION, **more_defaults}
+        defaults |= checks.marks(self._rule)
         for name in stepper.WHOLE_OPTIONS:
             setattr(self, name, given[name])
         self._start()
@@ -190,7 +190,7 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Called by `load_state_dict`, with the groups and the state alone, and by pickle."""
         for group in state.get("param_groups", ()):
-            formats.check_version(group.get("format_version", formats.VERSION))
+            checks.check_version(group.get("format_version", formats.VERSION))
         state = dict(state)
         if "_guard" not in vars(self):
             if "_rule" in state:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from adamite import state as shared
+from adamite import state as shared_state
 from adamite.engines import eager, memory
 from adamite.formats import Format, noise
 from adamite.rules import Rule
@@ -113,7 +113,7 @@ class _Inspector:
 
 def check(rule: Rule, param: Tensor, state: Mapping[str, Any], values: bool = False) -> None:
     """Raise ValueError unless `state` is whole and fits. Reading `values` waits for the device."""
-    shared.check(rule, state, _Inspector(param), values)
+    shared_state.check(rule, state, _Inspector(param), values)
 
 
 def started(param: Tensor, form: Format, scalar_device: torch.device) -> State:
@@ -143,7 +143,7 @@ def conformed(
 
     Tensors that already fit are passed on, unless `copy`.
     """
-    if not shared.is_started(form.rule, state):
+    if not shared_state.is_started(form.rule, state):
         return started(param, form, scalar_device)
     check(form.rule, param, state)
     dtypes = _dtypes(param.dtype, form)
@@ -160,15 +160,15 @@ def conformed(
         return new
 
     scalars = {key: state[key] for key in form.scalars if key in state}
-    converts = not all(map(fits, shared.arrays_of(form.state_codecs)))
+    converts = not all(map(fits, shared_state.arrays_of(form.state_codecs)))
     arrays = {
         key: taken(key)
-        if fits(key) and (not converts or key in shared.WEIGHT_ARRAYS)
+        if fits(key) and (not converts or key in shared_state.WEIGHT_ARRAYS)
         else _zeros(param, dtypes[key])
         for key in form.arrays
     }
     if converts:
-        conversion = shared.Conversion(
+        conversion = shared_state.Conversion(
             form, state, form.rule.settings({**group, "lr": 0.0}), stream
         )
         _convert(param, state, arrays, form, conversion)
@@ -183,7 +183,7 @@ def _convert(
     old: Mapping[str, Any],
     new: Mapping[str, Tensor],
     form: Format,
-    conversion: shared.Conversion,
+    conversion: shared_state.Conversion,
 ) -> None:
     tensors = {f"new {key}": shards.local(value) for key, value in new.items()}
     tensors |= {key: shards.local(old[key]).to(param.device) for key in conversion.reads}

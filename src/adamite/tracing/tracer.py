@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from adamite.ops import Value
 from adamite.tracing.graph import Graph, Name, Node
 
+USABLE = "a rule may use operators, abs, ops.sqrt, ops.maximum, ops.minimum, ops.sign and ops.where"
 _JOINS = {"and_": "mul", "or_": "add", "xor": "sub"}
 
 
@@ -63,17 +64,19 @@ class Symbol:
         return self.tracer.binary("pow", x, power)
 
     def __rpow__(self, base: Any) -> Value:
+        if base < 0:
+            raise TypeError("the base of a power can't be negative, unless the power is a constant")
         x = self.tracer.as_number(self)
         return self.tracer.full_like(x, base) ** x
 
     def __bool__(self) -> NoReturn:
         raise TypeError(
             "`if`, `and`, `or`, min and max can't look at a value, which is not known until the "
-            "step is taken"
+            "step is taken; use ops.where, &, |, ops.minimum and ops.maximum"
         )
 
     def __float__(self) -> NoReturn:
-        raise TypeError("it gives a value to a function that needs a known number")
+        raise TypeError(f"it gives a value to a function that needs a known number; {USABLE}")
 
 
 def _whole_power(x: Value, power: int) -> Value:
@@ -133,23 +136,24 @@ class Tracer:
         x, y = self.as_number(x), self.as_number(y)
         symbols = [value for value in (x, y) if isinstance(value, Symbol)]
         dtype = max(symbols, key=lambda symbol: symbol.per_element).dtype
-        x, y = (self.cast(v, dtype) if isinstance(v, Symbol) else v for v in (x, y))
+        plain = float if dtype.startswith("float") else int
+        x, y = (self.cast(v, dtype) if isinstance(v, Symbol) else plain(v) for v in (x, y))
         return (x, y), dtype
 
     def binary(self, operation: str, x: Any, y: Any) -> Symbol:
         # By arithmetic, since Triton's interpreter can't join a tensor's condition to elements'.
-        if operation in _JOINS and x.dtype == "bool":
-            y = self._condition(y, x.per_element)
+        if operation in _JOINS and not x.dtype.startswith("int"):
+            x, y = self._condition(x), self._condition(y)
             return self.binary("ne", self.binary(_JOINS[operation], x, y), 0)
         arguments, dtype = self._matched(x, y)
         compares = operation in ("lt", "le", "gt", "ge", "eq", "ne")
-        if operation in _JOINS and dtype.startswith("float"):
-            raise TypeError("& and | join conditions, which need brackets: (a > 0) & (b > 0)")
+        if operation.endswith("shift") and dtype.startswith("float"):
+            raise TypeError(f"a float can't be shifted; {USABLE}")
         return self.record(operation, arguments, "bool" if compares else dtype)
 
-    def _condition(self, x: Any, per_element: bool = False) -> Value:
+    def _condition(self, x: Any) -> Value:
         is_condition = isinstance(x, Symbol) and x.dtype == "bool"
-        return x if is_condition else self.spread(x, per_element) != 0
+        return x if is_condition else self.spread(x, False) != 0
 
     def sqrt(self, x: Value) -> Symbol:
         x = self.spread(x, False)
@@ -162,6 +166,9 @@ class Tracer:
 
     def minimum(self, x: Value, y: Value) -> Value:
         return -self.maximum(-x, -y)
+
+    def sign(self, x: Value) -> Value:
+        return self.where(x > 0, 1.0, self.where(x < 0, -1.0, x * 0))
 
     def where(self, condition: Value, x: Value, y: Value) -> Value:
         if not isinstance(condition, Symbol):
@@ -188,4 +195,4 @@ class Tracer:
         return x if x.dtype == dtype else self.record("cast", (x, dtype), dtype)
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"there is no ops.{name}")
+        raise AttributeError(f"there is no ops.{name}; {USABLE}")

@@ -54,8 +54,8 @@ class Block:
     def __pow__(self, power: Any) -> "Block":
         if isinstance(power, float) and power == 0.5:
             return self.code.sqrt(self)
-        # Triton has no pow that its interpreter can run. Powers are of betas, in float64, and
-        # for a base from 0 to 1 this is within about 2⁻⁵³ of the truth, as pow is.
+        # Triton has no pow that its interpreter can run. This is off by about |power · log base|
+        # units in the last place, which for a beta's power is within 2⁻⁵³ of the truth, as pow is.
         base, power = self.code.match(self, power)
         result = self.code.let(f"tl.exp({power} * tl.log({base}))", self.dtype)
         return self.code.where(power == 0, 1.0, result)

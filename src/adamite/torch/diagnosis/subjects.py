@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from adamite import formats, guard
+from adamite import guard
 from adamite import state as shared_state
 from adamite.engines import eager
 from adamite.rules.adam import ADAM
-from adamite.rules.base import Settings
+from adamite.rules.base import Settings, as_floats
 from adamite.torch import groups
 from adamite.torch import state as states
 from adamite.torch.distributed import norm, shards
@@ -93,7 +93,7 @@ def _check_resharded(left_out: Mapping[Tensor, str], strays: Sequence[Tensor]) -
 
 def _held(name: str, param: Tensor, optimizer: torch.optim.Optimizer, number: int) -> Subject:
     group, theirs = optimizer.param_groups[number], not isinstance(optimizer, Adam)
-    settings = formats.as_floats(groups.settings(ADAM, _DEFAULTS | group))
+    settings = as_floats(groups.settings(ADAM, _DEFAULTS | group))
     state = optimizer.state.get(param, {})  # indexing a defaultdict would add an entry
     gradient = shards.local_gradient(param, param.grad)
     try:

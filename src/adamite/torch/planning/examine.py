@@ -23,7 +23,8 @@ def usable_gradient(param: Tensor, grad: Tensor) -> Tensor:
     """A local gradient, checked, with any pending conjugation or negation carried out."""
     if grad.layout != param.layout or grad.is_sparse or grad.is_sparse_csr:
         raise ValueError(
-            "Adam does not support sparse gradients; use a dense one, or torch.optim.SparseAdam"
+            "this optimizer does not support sparse gradients; use a dense one, or "
+            "torch.optim.SparseAdam"
         )
     weights = shards.local(param)
     if (grad.shape, grad.device, grad.is_complex()) != (

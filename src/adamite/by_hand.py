@@ -49,8 +49,8 @@ def coefficients(settings: Settings, t: Value, clip: Value = 1.0) -> Coefficient
     return Coefficients(settings, t, clip, *corrections(settings, t))
 
 
-class Update(NamedTuple):
-    """The outcome of one step."""
+class Outcome(NamedTuple):
+    """Of one step."""
 
     theta: Value
     m: Value
@@ -64,10 +64,10 @@ class Update(NamedTuple):
 
 def update(
     ops: Math, c: Coefficients, theta: Value, g: Value, m: Value, v: Value, v_max: Value = None
-) -> Update:
+) -> Outcome:
     """Lines 6 to 10; `ops` may be `numpy`. Pass `v_max` for AMSGrad. It returns new values."""
     names = [slot.name for slot in ADAM.slots]
     state = {name: x for name, x in zip(names, (m, v, v_max), strict=True) if x is not None}
     new = ADAM.apply(ops, c.settings, c.t, theta, g, state, c.clip)
     m, v, v_max = map(new.state.get, names)
-    return Update(new.theta, m, v, v_max, new.g, new.step)
+    return Outcome(new.theta, m, v, v_max, new.g, new.step)

@@ -1,0 +1,33 @@
+"""Codecs' arithmetic on NumPy arrays, for converting state from one format to another."""
+
+import numpy as np
+
+from adamite.ops import Value
+
+
+class ArrayOps:
+    """The `Ops` of arrays."""
+
+    def sqrt(self, x: Value) -> Value:
+        return np.sqrt(x)
+
+    def maximum(self, x: Value, y: Value) -> Value:
+        return np.maximum(x, y)
+
+    def where(self, condition: Value, x: Value, y: Value) -> Value:
+        return np.where(condition, x, y)
+
+    def full_like(self, x: Value, value: Value) -> Value:
+        return np.full_like(x, value)
+
+    def bits(self, x: Value) -> Value:
+        return x.view(np.int32)
+
+    def from_bits(self, x: Value) -> Value:
+        return x.view(np.float32)
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return np.asarray(x).astype(dtype)
+
+
+OPS = ArrayOps()
