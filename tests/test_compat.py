@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -106,12 +107,22 @@ def test_a_failed_self_test_warns_once_and_steps_stay_right(shortcut, sabotage, 
         ("torch.distributed.optim.zero_redundancy_optimizer", "type(optimizer)([p])"),
     ],
 )
-def test_a_call_from_an_unknown_function_of_torchs_is_an_error(module, call, monkeypatch):
-    monkeypatch.setitem(sys.modules, module, sys.modules.get(module, sys))
+def test_a_call_from_a_torch_that_has_renamed_its_functions_is_an_error(module, call, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
     (p,) = parameters([(3,)])
     p.grad, optimizer = torch.ones(3), Adam([p])
     names = {"__name__": module, "optimizer": optimizer, "p": p}
     exec(f"def renamed(): {call}", names)
-    with pytest.raises(RuntimeError, match=f"called by {module}.renamed, where it expects"):
+    with pytest.raises(RuntimeError, match=f"called by {module}, which in torch .* has no"):
         names["renamed"]()
     assert not optimizer.state
+
+
+def test_users_code_may_call_from_inside_a_distributed_checkpoint():
+    from torch.distributed.checkpoint import state_dict as dcp
+
+    model, seen = torch.nn.Linear(2, 2), []
+    optimizer = Adam(model.parameters())
+    optimizer.register_load_state_dict_post_hook(lambda o: seen.append(o.state_dict()))
+    dcp.set_optimizer_state_dict(model, optimizer, dcp.get_optimizer_state_dict(model, optimizer))
+    assert len(seen[0]["state"]) == 2

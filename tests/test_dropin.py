@@ -160,6 +160,17 @@ def test_load_hooks_see_the_checkpoint_and_the_loaded_state():
     assert seen == [2, 2]
 
 
+def test_a_base_class_takes_part_in_loading():
+    class Remembering(torch.optim.Optimizer):
+        def load_state_dict(self, state_dict):
+            self.note = state_dict["note"]
+            super().load_state_dict(state_dict)
+
+    optimizer = type("Both", (Adam, Remembering), {})(parameters(SHAPES))
+    optimizer.load_state_dict(optimizer.state_dict() | {"note": 5})
+    assert optimizer.note == 5
+
+
 def test_grad_scaler():
     def script(module):
         (p,) = parameters([(20,)])
@@ -308,6 +319,8 @@ def shared_moments(optimizer, p):
         (lambda o, p: o.state[p].update(exp_avg=None), "not a dense tensor"),
         (lambda o, p: p.untyped_storage().resize_(0), "freed or shrunk"),
         (lambda o, p: p.grad.untyped_storage().resize_(8), "freed or shrunk"),
+        (lambda o, p: o.state[p]["step"].untyped_storage().resize_(0), "freed or shrunk"),
+        (lambda o, p: o.state.update({p: [1]}), "not a dict"),
         (lambda o, p: o.state[p]["exp_avg"].untyped_storage().resize_(0), "freed or shrunk"),
     ],
 )
@@ -362,6 +375,11 @@ def shared_count(optimizer):
     return [state["step"] for state in optimizer.state.values()]
 
 
+def tagged_count(optimizer):
+    for state in optimizer.state.values():
+        state["step"] = state["step"].as_subclass(Tagged)
+
+
 def torchs_groups(optimizer):
     params = optimizer.param_groups[0]["params"]
     optimizer.param_groups = torch.optim.Adam(params, lr=0.03).param_groups
@@ -378,6 +396,7 @@ def amsgrad_off_and_on(optimizer):
     "idiom",
     [
         shared_count,
+        tagged_count,
         torchs_groups,
         amsgrad_off_and_on,
         lambda o: o.__setstate__({"state": defaultdict(dict)}),

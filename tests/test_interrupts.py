@@ -2,16 +2,21 @@
 
 import copy
 import itertools
+import os
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from conftest import ENGINES
 from support import assert_same, parameters, snapshot, train
 
 import adamite
 from adamite.engines import eager
+from adamite.engines.cpu import threads
 from adamite.torch import AdamW
 from adamite.torch.planning import engine_selection
 
@@ -22,7 +27,7 @@ class Interrupt(BaseException):
     """As Ctrl-C is, but pytest would take that for its own."""
 
 
-def interrupted(action, at):
+def interrupted(action, at, only=""):
     """Run `action`, raising where a line of adamite is reached for the first or second time.
 
     Such moments are counted from 0. Returns False if there were not that many.
@@ -30,7 +35,7 @@ def interrupted(action, at):
     visits, moments = {}, itertools.count()
 
     def on_line(frame, event, _):
-        if event == "line":
+        if event == "line" and frame.f_code.co_qualname.startswith(only):
             line = frame.f_code, frame.f_lineno
             visits[line] = visits.get(line, 0) + 1
             if visits[line] <= 2 and next(moments) == at:
@@ -106,17 +111,15 @@ CHANGES = {
     "replaced": replaced,
     "overlapping": overlapping,
     "resting": lambda _, params: setattr(params[0], "grad", None),
+    "format": lambda o, _: o.param_groups[0].update(state_bits=16),
     "settings": lambda o, _: o.param_groups[0].update(lr=0.5, betas=(0.5, 0.75)),
 }
 
 
-def stepped_part(optimizer):
-    """State that has been started but not stepped is as good as none."""
+def whole_view(optimizer):
     for old, copied in getattr(optimizer, "abandoned", ()):
         assert torch.equal(old, copied)
-    seen = snapshot(optimizer)
-    seen["state"] = {key: x for key, x in seen["state"].items() if x["step"] > 0}
-    return seen
+    return snapshot(optimizer)
 
 
 @pytest.mark.parametrize(
@@ -135,27 +138,46 @@ def test_a_torch_step(change, engine, monkeypatch):
         CHANGES[change](optimizer, params)
         return optimizer
 
-    check_every_moment(start, AdamW.step, stepped_part, lambda o: train(o, range(2, 4)))
+    check_every_moment(start, AdamW.step, whole_view, lambda o: train(o, range(2, 4)))
 
 
-def test_a_change_of_format_reaches_all_the_state_or_none():
-    def start():
-        optimizer = AdamW(parameters([(20,), (20,)]))
-        train(optimizer, range(2))
-        optimizer.param_groups[0]["state_bits"] = 8
-        return optimizer
-
-    whole = start()
-    whole.step()
+@pytest.mark.skipif("triton" not in ENGINES, reason="needs Triton's interpreter")
+def test_triton_never_reads_an_interrupted_steps_gradient():
+    """Only the lines that send a step's inputs: once it is launching, a step can be torn."""
+    p, kept = torch.zeros(4), torch.ones(4)
+    optimizer = AdamW([p], betas=(0.0, 0.0), engine="triton")
     for at in itertools.count():
-        optimizer = start()
-        if not interrupted(optimizer.step, at):
+        p.grad = kept
+        optimizer.step()
+        assert optimizer.state[p]["exp_avg"].tolist() == [1] * 4
+        p.grad = other = torch.full((4,), -9.0)
+        if not interrupted(optimizer.step, at, only="_Buffers.send"):
             break
-        assert len({tuple(state) for state in optimizer.state.values()}) == 1
-        if all(state["step"] == 2 for state in optimizer.state.values()):
-            optimizer.step()
-        assert_same(snapshot(optimizer), snapshot(whole))
-    assert at > 20
+        other.fill_(-7)
+    assert at > 2
+
+
+def test_an_interrupt_while_threads_are_being_started_leaves_none_running(monkeypatch):
+    started, go, ran = threading.Event(), threading.Event(), []
+
+    class Kernel:
+        def ctypes(self, thread, *_):
+            if thread:
+                started.set()
+                go.wait(0.2)
+            ran.append(thread)
+
+    executor = threads._executor(os.getpid())
+
+    def submit(*arguments):
+        executor.submit(*arguments)
+        started.wait()
+        raise Interrupt
+
+    monkeypatch.setattr(threads, "_executor", lambda _: SimpleNamespace(submit=submit))
+    with pytest.raises(Interrupt):
+        threads.OWN_POOL.run(Kernel(), 0, 2)
+    assert sorted(ran) == [0, 1]
 
 
 def test_a_torch_load():
@@ -195,6 +217,7 @@ def test_a_numpy_step(size):
         optimizer = numpy_start(size)
         if size == 5:
             optimizer.params[0], optimizer.betas = optimizer.params[0].copy(), (0.5, 0.75)
+            optimizer.state_bits = 16
         return optimizer
 
     check_every_moment(start, numpy_step, numpy_look, numpy_step)

@@ -1,14 +1,16 @@
 """A change costs in proportion to what changed: here counted in examinations, not timed."""
 
+import copy
+import math
 import random
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, parameters, tolerance, train
+from support import assert_same, parameters, snapshot, tolerance, train
 
 import adamite
 import adamite.torch
@@ -103,8 +105,41 @@ def test_only_what_changed_is_looked_at(change, most_examinations, most_guesses)
     torch.testing.assert_close(*results, rtol=0, atol=2 * tolerance(torch.float32, STEPS, 0.1))
 
 
+def test_growing_an_earlier_group_examines_no_later_one_again():
+    first, *later = parameters([(20,)] * 9, torch.bfloat16)
+    optimizer = adamite.torch.AdamW([{"params": [first]}, {"params": later}])
+    train(optimizer, range(1))
+    for p in later:
+        optimizer.state[p]["note"] = 1
+    train(optimizer, range(1))
+    optimizer.param_groups[0]["params"] += parameters([(20,)], torch.bfloat16)
+    twin = copy.deepcopy(optimizer)
+    with mock.patch.object(examine, "examine", side_effect=AssertionError("examined")):
+        train(optimizer, range(2))
+    train(twin, range(2))
+    assert_same(snapshot(optimizer), snapshot(twin))
+
+
+def test_unfreezing_while_stepping_in_backward_examines_nothing_again():
+    params = parameters([(20,)] * 6)
+    params[0].requires_grad_(False)
+    optimizer = adamite.torch.AdamW([{"params": [p], "lr": n / 8} for n, p in enumerate(params)])
+    expected = [p.detach() * (1 - n / 800) ** 3 for n, p in enumerate(params)]
+    with (
+        optimizer.step_in_backward(),
+        mock.patch.object(examine, "examine", wraps=examine.examine) as examinations,
+    ):
+        for _ in range(3):
+            (0 * sum(params).sum()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            params[0].requires_grad_()
+    assert examinations.call_count == 2  # one in backward, and one in the ordinary step
+    torch.testing.assert_close(params, expected)
+
+
 def test_a_guessed_row_has_its_own_noise():
-    """A run that examines each parameter, since its state has a key of the user's, must agree."""
+    """State that has only a key of the user's is examined, so that run guesses nothing."""
     runs = []
     for extra in ({}, {"note": 1}):
         params = parameters([(40,)] * 4, torch.bfloat16)
@@ -130,9 +165,8 @@ def test_interleaved_parameters_are_one_batch(split):
     for p in params:
         p.grad = torch.ones_like(p)
     optimizer = adamite.torch.Adam(params, lr=0.1)
-    with mock.patch.object(memory.View, "overlaps", autospec=True, return_value=False) as pairs:
+    with mock.patch.object(memory, "waves", side_effect=AssertionError("the slow way")):
         optimizer.step()
-    assert pairs.call_count <= 6 * len(params)  # among each one's own four tensors
     assert len(optimizer._stepper.plan.binding.schedule.batches) == 1
     torch.testing.assert_close(base, torch.full_like(base, -0.1))
 
@@ -140,6 +174,7 @@ def test_interleaved_parameters_are_one_batch(split):
 slices = st.builds(slice, st.integers(0, 5), st.integers(0, 6), st.sampled_from([1, 2, 3, -1]))
 
 
+@settings(max_examples=1000)
 @given(st.lists(st.tuples(slices, slices, st.booleans()), min_size=1, max_size=6))
 def test_waves_order_just_the_views_that_share_memory(cuts):
     base = np.zeros((6, 6))
@@ -148,7 +183,11 @@ def test_waves_order_just_the_views_that_share_memory(cuts):
     for array in arrays:
         earlier = zip(arrays, expected, strict=False)
         expected.append(max((n + 1 for x, n in earlier if np.shares_memory(x, array)), default=0))
-    assert memory.waves([[view_of(array)] for array in arrays]) == expected
+    views = [*map(view_of, arrays)]
+    assert memory.waves([[view] for view in views]) == expected
+    runs = np.array([(width, math.gcd(*dict(x))) for width, x in map(memory.View.runs, views)]).T
+    if memory.interleave(np.array([view.extent() for view in views]).T, *runs):
+        assert not any(expected)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 6)), max_size=8))
@@ -185,6 +224,16 @@ def test_numpy_looks_again_only_at_the_leaf_that_changed():
         optimizer.step(grads)
     assert looks.call_count == 1
     np.testing.assert_allclose(params, 0.8)
+
+
+def test_numbers_as_gradients_and_new_settings_need_no_new_numpy_plan():
+    theta = np.array(1.0)
+    optimizer = adamite.Adam(theta, lr=0.1, betas=np.array([0.9, 0.999]))
+    optimizer.step(1.0)
+    plan, optimizer.betas[0] = optimizer._plan, 0.0
+    optimizer.step(np.float64(1))
+    assert optimizer._plan is plan
+    assert theta == pytest.approx(0.8)  # with β₁ = 0, m̂ is the gradient
 
 
 def nested(leaf, depth):

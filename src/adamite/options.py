@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from operator import is_
 from typing import Any, Literal, TypeAlias, get_args
 
@@ -164,8 +165,12 @@ class Snapshot:
 
     def __init__(self, values: Sequence[Any]) -> None:
         self._values = values
-        self._lists = [(value, value.copy()) for value in values if isinstance(value, list)]
-        self._comparable = all(is_constant(tuple(x) if isinstance(x, list) else x) for x in values)
+        listed = [
+            isinstance(x, list) or (isinstance(x, np.ndarray) and x.ndim == 1) for x in values
+        ]
+        copies = [tuple(x) if is_list else x for x, is_list in zip(values, listed, strict=True)]
+        self._lists = [*compress(zip(values, copies, strict=True), listed)]
+        self._comparable = all(map(is_constant, copies))
 
     def matches(self, values: Sequence[Any]) -> bool:
         """Never true of a tensor, whose value may have changed with no sign."""
@@ -173,5 +178,5 @@ class Snapshot:
             self._comparable
             and len(values) == len(self._values)
             and all(map(is_, values, self._values))
-            and (not self._lists or all(now == then for now, then in self._lists))
+            and (not self._lists or all(tuple(now) == then for now, then in self._lists))
         )

@@ -63,6 +63,7 @@ class Plan:
     ) -> None:
         """`grads` is changed to hold the arrays that the step will read."""
         self.storages, self.states = storages, [storage.state for storage in storages]
+        self._leaves = leaves
         self._address = address = address_reader()
         self._entries: list[_Entry] = []
         for n, (leaf, storage, param) in enumerate(zip(leaves, storages, params, strict=True)):
@@ -86,19 +87,12 @@ class Plan:
         for batch in self.schedule.batches:
             cells = batch.addresses[:, 0].data
             for row, n in enumerate(batch.members):
-                entry = self._entries[n]
-                reach = entry.row.layout.lows[0], entry.row.layout.highs[0]
-                place = address(params[n])
-                _, weights, gradient = entry.looks
-                self._checks[n] = (
-                    params[n],
-                    place,
-                    (place.value, *weights),
-                    gradient,
-                    *reach,
-                    cells,
-                    row,
-                )
+                _, weights, gradient = self._entries[n].looks
+                place, layout = address(params[n]), batch.layouts[row]
+                looks = (place.value, *weights), gradient
+                reach = layout.lows[0], layout.highs[0]
+                # A plain tuple, which `bind` unpacks sooner than a named one.
+                self._checks[n] = params[n], place, *looks, *reach, cells, row, n
 
     def _scheduled(
         self, params: Sequence[Any], grads: Sequence[Any]
@@ -115,13 +109,15 @@ class Plan:
             ]
         return schedule.separated()
 
-    def bind(self, params: Sequence[Any], grads: Sequence[Any]) -> bool:
-        """Point the tables at these gradients. False if anything else is not as it was."""
+    def bind(self, params: Sequence[Any], grads: list[Any]) -> bool:
+        """Point the tables at these gradients, made arrays. False if anything else has changed."""
         address, lows, highs = self._address, self._lows, self._highs
         checks = zip(params, grads, self._checks)  # noqa: B905  # `strict` costs 3% of a small step
-        for p, g, (param, place, weights, gradient, low, high, cells, row) in checks:
-            if p is not param or type(g) is not np.ndarray:
+        for p, g, (param, place, weights, gradient, low, high, cells, row, n) in checks:
+            if p is not param:
                 return False
+            if type(g) is not np.ndarray:
+                g = grads[n] = as_gradient(self._leaves[n], g)
             if (place.value, p.shape, p.strides, p.dtype, p.flags.writeable) != weights:
                 return False
             if (g.shape, g.strides, g.dtype) != gradient:

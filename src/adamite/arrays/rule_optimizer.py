@@ -30,6 +30,8 @@ class _Setup(NamedTuple):
 
     snapshot: Snapshot
     table: SettingsTable
+    deciding: list[Any]
+    """The options that `storages` follow from."""
     storages: Sequence[Storage]
     """Their state becomes the optimizer's only when a step is taken."""
 
@@ -136,8 +138,9 @@ class RuleOptimizer:
                 norm, culprits = math.sqrt(total), partial(_culprits, self._leaves, arrays)
                 clip = guard.decide(self, norm, self.max_grad_norm, self.nonfinite, culprits)
             if clip is not None:
-                self.nonfinite_names, self._states = [], plan.states
-                plan.schedule.update(clip)
+                self.nonfinite_names, new = [], plan.states
+                commit = () if new is self._states else [(setattr, self, "_states", new)]
+                plan.schedule.update(clip, None, commit)
 
     def _settings(self, given: Options) -> Settings:
         """Check a whole set of options."""
@@ -150,15 +153,16 @@ class RuleOptimizer:
         given, last = self._options(), self._setup
         settings = self._settings(given)
         table, snapshot = SettingsTable(self._rule, [settings]), Snapshot(self._values(self))
+        deciding = [given[name] for name in formats.deciding_options(self._rule)]
+        if last is not None and last.deciding == deciding:
+            return last._replace(snapshot=snapshot, table=table)
         storages = []
         for n, (leaf, state) in enumerate(zip(self._leaves, self._states, strict=True)):
             form, stream = format_of(self._rule, leaf, given), noise.stream(given["seed"], n)
             if not states.is_in(state, form):
                 state = self._restored(n, state, params[n], given, settings)
             storages.append(Storage(form, stream, state))
-        if last is not None and all(map(_is_same, storages, last.storages)):
-            return _Setup(snapshot, table, last.storages)
-        return _Setup(snapshot, table, storages)
+        return _Setup(snapshot, table, deciding, storages)
 
     def _restored(
         self, n: int, saved: Any, param: Any, given: Options, s: Settings
@@ -234,7 +238,3 @@ class RuleOptimizer:
 def _culprits(leaves: Sequence[Leaf], grads: Sequence[np.ndarray]) -> list[str]:
     pairs = zip(leaves, grads, strict=True)
     return [f"params{leaf.path}" for leaf, grad in pairs if not np.isfinite(grad).all()]
-
-
-def _is_same(a: Storage, b: Storage) -> bool:
-    return a.format is b.format and a.stream == b.stream and a.state is b.state

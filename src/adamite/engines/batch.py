@@ -66,8 +66,15 @@ class Layout:
             array("q", x) for x in zip(*map(View.extent, self.views), strict=True)
         )
         """From its address, the lowest byte of each tensor and one past the highest."""
+        runs = [view.runs() for view in self.views]
+        self.runs = array(
+            "q", [n for width, outer in runs for n in (width, math.gcd(*dict(outer)))]
+        )
+        """For each tensor, the width of its runs and their period: see `memory.interleave`."""
         operands = self.views[: len(form.operands)]
-        if _NOWHERE in operands:  # its engine does not read the table's axes
+        if _NOWHERE in self.views and not key.engine.reads_tensors:
+            raise TypeError("one of its tensors has no address")
+        if _NOWHERE in operands:
             operands, order = [_NOWHERE] * len(operands), (0,)
         self.template = table.template(operands, len(form.scalars), order)
         self.span = -(-math.prod(operands[0].shape) // table.ALIGNMENT) * table.ALIGNMENT
@@ -118,6 +125,11 @@ class Batch(Generic[L]):
         """The lowest byte of each tensor, by row and column; and one past the highest."""
         extents: np.ndarray = self.addresses + self._extents
         return extents
+
+    def runs(self) -> np.ndarray:
+        """The width of each tensor's runs, by row and column; and their period."""
+        runs = b"".join(map(attrgetter("runs"), self.layouts))
+        return np.ndarray((*self.addresses.shape, 2), np.int64, runs).transpose(2, 0, 1)
 
     def views(self, row: int) -> list[View]:
         placed = zip(self.layouts[row].views, self.addresses[row].tolist(), strict=True)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -29,6 +29,16 @@ class View(NamedTuple):
             else:
                 high += (size - 1) * stride
         return low, high + self.itemsize
+
+    def runs(self) -> tuple[int, list[tuple[int, int]]]:
+        """How many bytes lie together with no gap; and the stride and size of each other axis."""
+        width, outer = self.itemsize, list[tuple[int, int]]()
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if stride == width and not outer:
+                width *= size
+            elif size != 1:
+                outer.append((stride, size))
+        return width, outer
 
     def overlaps_itself(self) -> bool:
         """Whether two elements share a byte, as those of an expanded tensor do."""
@@ -80,24 +90,21 @@ def any_overlap(views: Sequence[View]) -> bool:
 def waves(writes: Sequence[Iterable[View]]) -> list[int]:
     """Number some writers so that those that share a byte get rising numbers, from 0.
 
-    `writes` holds the views that each writes. Views may interleave, as a matrix's columns do, so
-    each is painted on a map of memory. That takes time in proportion to their elements.
+    `writes` holds the views that each writes. Views may interleave, so each is painted on a map of
+    memory, in cells as large as their runs and gaps allow.
     """
     views = [(view, writer) for writer, own in enumerate(writes) for view in own]
     painted: list[list[np.ndarray]] = [[] for _ in writes]
     for cluster in _clusters(views):
-        start = cluster[0][0].extent()[0]
-        end = max(view.extent()[1] for view, _ in cluster)
-        grain = math.gcd(
-            *(n for v, _ in cluster for n in (v.address - start, v.itemsize, *v.strides))
-        )
-        canvas = np.zeros((end - start) // grain, np.min_scalar_type(len(writes)))
-        for view, writer in cluster:
-            strides = [stride // grain * canvas.itemsize for stride in (*view.strides, grain)]
-            first = canvas[(view.address - start) // grain :]
-            painted[writer].append(
-                as_strided(first, (*view.shape, view.itemsize // grain), strides)
-            )
+        start, end = cluster[0][0].extent()[0], max(view.extent()[1] for view, _ in cluster)
+        shapes = [(view.extent()[0] - start, *view.runs(), writer) for view, writer in cluster]
+        lengths = [(offset, width, *dict(outer)) for offset, width, outer, _ in shapes]
+        cell = math.gcd(*chain.from_iterable(lengths))
+        canvas = np.zeros((end - start) // cell, np.min_scalar_type(len(writes)))
+        for offset, width, outer, writer in shapes:
+            strides, sizes = zip(*outer, (cell, width // cell), strict=True)
+            steps = [stride // cell * canvas.itemsize for stride in strides]
+            painted[writer].append(as_strided(canvas[offset // cell :], sizes, steps))
     numbers = []
     for areas in painted:
         numbers.append(max((int(area.max()) for area in areas), default=0))
@@ -126,6 +133,26 @@ def are_apart(extents: np.ndarray) -> bool:
     # In order, the edges of ranges that are apart take turns. Otherwise a start comes in the place
     # of a higher end, and the sum falls.
     return bool(np.add.reduce(edges[1::2]) == ends)
+
+
+def interleave(extents: np.ndarray, widths: np.ndarray, periods: np.ndarray) -> bool:
+    """Whether views are sure to share no byte, though their extents may meet, as columns' do.
+
+    A view is made of runs of its `width`, which start multiples of its `period` apart. Views whose
+    extents meet are folded onto one common period, where each is a single run.
+    """
+    filled = np.flatnonzero(extents[0] < extents[1])
+    order = filled[extents[0, filled].argsort()]
+    (lows, highs), widths = extents[:, order], widths[order]
+    is_first = lows >= np.maximum.accumulate(np.append(0, highs))[:-1]
+    firsts, cluster = np.flatnonzero(is_first), is_first.cumsum() - 1
+    alone = np.diff(firsts, append=len(lows)) == 1
+    period = np.gcd.reduceat(periods[order], firsts)
+    period = np.where(alone | (period == 0), np.iinfo(np.int64).max, period)[cluster]
+    start = lows[firsts][cluster]
+    offsets = (lows - start) % period
+    fit = bool((offsets + widths <= period).all())
+    return fit and are_apart(start + np.stack([offsets, offsets + widths]))
 
 
 class Footprint:

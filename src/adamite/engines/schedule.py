@@ -78,6 +78,10 @@ class Schedule(Generic[L]):
         ]
 
     def _find_waves(self, footprint: memory.Footprint) -> list[int] | None:
+        extents = _joined([batch.extents()[..., 1:] for batch in self.batches]).reshape(2, -1)
+        runs = _joined([batch.runs()[..., 1:] for batch in self.batches]).reshape(2, -1)
+        if memory.interleave(extents, *runs):
+            return None
         writes = {}
         for batch in self.batches:
             crowded = (footprint.meetings(batch.extents()[..., 1:]) > 1).any(axis=1)
@@ -105,10 +109,15 @@ class Schedule(Generic[L]):
                 engine.configure(settings)
             self._settings = settings
 
-    def update(self, clip: Any = 1.0, skip: Any = None) -> None:
-        """Take the step. If it is interrupted once it has begun, it is finished all the same."""
+    def update(self, clip: Any, skip: Any = None, commit: Sequence[tuple[Any, ...]] = ()) -> None:
+        """Take the step. If it is interrupted once it has begun, it is finished all the same.
+
+        It begins with the calls `commit`, by which the front end puts new state in place.
+        """
         progress = Progress()
         try:
+            if commit:
+                progress.complete("commit", commit)
             for engine in self.engines:
                 engine.update(clip, skip, progress)
         except BaseException:

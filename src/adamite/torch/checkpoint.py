@@ -1,7 +1,6 @@
 """Reads checkpoints of any format, and writes torch's plain one."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,7 +21,11 @@ _TORCH_HAS = {*options.COMMON, "betas", "eps", "amsgrad"}
 
 
 def read(rule: Rule, saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str, Any]:
-    """New `param_groups` and `state` for the optimizer: copies, in its own formats."""
+    """A state dict for torch's loader: checked, and copied into the optimizer's own formats.
+
+    The state is keyed by the parameters themselves. The loader then takes it as it is, where under
+    their numbers it would cast it to the weights' dtype.
+    """
     if missing := [part for part in ("state", "param_groups") if part not in saved]:
         raise ValueError(f"The state dict has no {missing[0]!r}. Nothing was changed.")
     param_groups = optimizer.param_groups
@@ -36,7 +39,7 @@ def read(rule: Rule, saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str
         _merged(rule, optimizer.defaults, ours, theirs)
         for ours, theirs in zip(param_groups, saved["param_groups"], strict=True)
     ]
-    state: dict[Any, Any] = defaultdict(dict)
+    state: dict[Any, Any] = {}
     unclaimed = dict(saved["state"])
     for param, where in groups.places(param_groups):
         key = saved["param_groups"][where.group]["params"][where.position]
@@ -49,8 +52,7 @@ def read(rule: Rule, saved: Mapping[str, Any], optimizer: Optimizer) -> dict[str
                 f"The saved state of {groups.name_of(param_groups, where)} does not fit: {error}. "
                 "Nothing was changed."
             ) from None
-    state.update(unclaimed)
-    return {"state": state, "param_groups": merged}
+    return {"state": state | unclaimed, "param_groups": merged}
 
 
 def _merged(rule: Rule, defaults: Group, ours: Group, theirs: Group) -> dict[str, Any]:
@@ -58,11 +60,11 @@ def _merged(rule: Rule, defaults: Group, ours: Group, theirs: Group) -> dict[str
     if "format_version" in theirs:  # or else it is one of torch's, which have no marks
         checks.check_marks(rule, theirs)
     ours = {**defaults, **ours}
-    group = {key: ours[key] for key in (*defaults, "param_names") if key in ours} | dict(theirs)
+    group = {key: ours[key] for key in defaults} | dict(theirs)
     group |= {key: ours[key] for key in options.STORAGE}
     groups.check(rule, group)
     groups.check_rates([group["lr"]])
-    return copy.deepcopy(group) | {"params": ours["params"]}
+    return group
 
 
 def _copied(rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group, where: Place) -> Any:

@@ -51,8 +51,7 @@ def declared(rule: Rule) -> Mapping[str, Option]:
 def structural(rule: Rule) -> list[str]:
     """The options that formats, engines and noise are chosen by. The rest are only numbers."""
     own = [name for name, option in rule.options.items() if isinstance(option, Choice)]
-    flags = [slot.when for slot in rule.slots if slot.when is not None]
-    return [*own, *flags, *_TORCH_FLAGS, *options.STORAGE, *options.NOISE]
+    return [*own, *_TORCH_FLAGS, *formats.deciding_options(rule)]
 
 
 def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:

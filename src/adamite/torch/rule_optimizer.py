@@ -157,29 +157,22 @@ class RuleOptimizer(torch.optim.Optimizer):
         distributed = callers.is_distributed_state_dict()
         return checkpoint.sendable(self._rule, saved) if distributed else saved
 
-    @internals.outside_compiler
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Go on from a checkpoint of the same rule, in any format of ours or in torch's.
 
         The state is copied, and converted to this optimizer's `state_bits` and `master_weights`.
         A load that fails or is interrupted leaves the old state or the new, whole.
         """
-        # Torch's loader is not called, because it would cast the state to the weights' dtype.
-        before, after = internals.load_hooks(self)
-        with self._lock:
-            state_dict = dict(state_dict)
-            for hook in before:
-                changed = hook(self, state_dict)
-                state_dict = state_dict if changed is None else changed
-            loaded = checkpoint.read(self._rule, state_dict, self)
-            for param, where in groups.places(loaded["param_groups"]):
-                capturable = loaded["param_groups"][where.group]["capturable"]
-                if capturable and engine_selection.on_gpu(param):
-                    self._guard.count_on(param.device)  # a graph captured next would reset it
-                    break
-            self.__setstate__(loaded)
-            for hook in after:
-                hook(self)
+        with self._lock, internals.last_load_hook(self, RuleOptimizer._read_checkpoint):
+            super().load_state_dict(state_dict)  # which ends in one call of __setstate__
+
+    def _read_checkpoint(self, saved: dict[str, Any]) -> dict[str, Any]:
+        loaded = checkpoint.read(self._rule, saved, self)
+        for param, where in groups.places(self.param_groups):
+            if loaded["param_groups"][where.group]["capturable"] and engine_selection.on_gpu(param):
+                self._guard.count_on(param.device)  # a graph captured next would reset it
+                break
+        return loaded
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {

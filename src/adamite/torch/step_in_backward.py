@@ -19,6 +19,7 @@ from adamite.torch.distributed import shards
 from adamite.torch.groups import Place
 from adamite.torch.planning import capture
 from adamite.torch.planning.plan import Plan
+from adamite.torch.planning.rows import SeenLayouts
 from adamite.torch.protocol import Optimizer
 
 _REFUSAL = "Can't step during backward"
@@ -49,6 +50,7 @@ class StepInBackward:
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._places: dict[Tensor, list[Place]] = {}
         self._plans: dict[Tensor, Plan] = {}
+        self._layouts = SeenLayouts()
         self._values = itemgetter(*groups.declared(rule))
         # Of the iteration in progress: who has been stepped, and with what options.
         self._stepped: set[Tensor] = set()
@@ -89,7 +91,8 @@ class StepInBackward:
         hook = functools.partial(_call, weakref.WeakMethod(self._on_gradient))
         for param in places.keys() - self._hooks.keys():
             self._hooks[param] = param.register_post_accumulate_grad_hook(hook)
-        self._places, self._plans = dict(places), {}
+        kept = {p: plan for p, plan in self._plans.items() if places.get(p) == self._places[p]}
+        self._places, self._plans = dict(places), kept
 
     def _check(self, param: Tensor, where: Place) -> None:
         optimizer, distributed = self._optimizer, torch.distributed
@@ -157,12 +160,12 @@ class StepInBackward:
         if streams.is_capturing():
             capture.check(param_groups, optimizer.state, optimizer.nonfinite)
         if param not in self._plans:
-            self._plans[param] = Plan(self._rule, lambda _: places)
+            only = sorted({where.group for where in places})
+            self._plans[param] = Plan(self._rule, lambda _: places, only, self._layouts)
         plan = self._plans[param]
         try:
             plan.bind(optimizer, params, [len(places)])
-            plan.commit(optimizer)
-            plan.update()
+            plan.update(optimizer)
         finally:
             plan.release()
 

@@ -82,8 +82,7 @@ class Stepper:
                 self.guard.reset()
             decision = self._decide(optimizer, params) if guarded else (1.0, None)
             if decision is not None:
-                plan.commit(optimizer)
-                plan.update(*decision)
+                plan.update(optimizer, *decision)
         finally:
             plan.release()
 

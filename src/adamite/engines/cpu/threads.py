@@ -46,6 +46,12 @@ def _executor(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="adamite")
 
 
+def _help(promise: Future[None], kernel: Any, thread: int, job: int) -> None:
+    if promise.set_running_or_notify_cancel():
+        kernel.ctypes(thread, 0, job)
+        promise.set_result(None)
+
+
 def _run(kernel: Any, job: int, threads: int) -> None:
     helpers: list[Future[None]] = []
 
@@ -53,7 +59,8 @@ def _run(kernel: Any, job: int, threads: int) -> None:
         # If no more threads can be had, the calling one does all that is left.
         with contextlib.suppress(RuntimeError):
             for thread in range(1 + len(helpers), threads):
-                helpers.append(_executor(os.getpid()).submit(kernel.ctypes, thread, 0, job))
+                helpers.append(Future())  # first, or an interrupt could lose track of a thread
+                _executor(os.getpid()).submit(_help, helpers[-1], kernel, thread, job)
         kernel.ctypes(0, 0, job)
         for helper in helpers:
             if not helper.cancel():

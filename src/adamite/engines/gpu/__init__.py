@@ -27,14 +27,14 @@ class _Buffers:
     ) -> None:
         self.rows, self.tiles = streams.upload(rows, device), streams.upload(tiles, device)
         self.notes = torch.empty(len(rows) * note_bytes, dtype=torch.uint8, device=device)
-        self._sent = b""
+        self._sent: tuple[bytes, Tensor] | None = None
 
     def send(self, inputs: np.ndarray) -> Tensor:
         """The inputs on the device. Changed ones go to new memory, so no queued step sees them."""
-        if (words := inputs.tobytes()) != self._sent:
-            self._inputs = streams.upload(inputs, self.rows.device)
-            self._sent = words
-        return self._inputs
+        words = inputs.tobytes()
+        if self._sent is None or words != self._sent[0]:
+            self._sent = words, streams.upload(inputs, self.rows.device)
+        return self._sent[1]
 
 
 class GpuEngine(Engine):

@@ -1,11 +1,12 @@
 """Who is calling: the only code that looks at stack frames.
 
 Two of torch's tools call an optimizer in ways that need their own answer, and do not say so. Each
-is known by its module and the names of its functions. If the module calls from any other, torch
-has changed and the answer can't be known, so that is an error.
+is known by the name of a function. If its module is calling and has no such function, torch has
+changed and the answer can't be known, so that is an error.
 """
 
 import sys
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -14,28 +15,31 @@ import torch
 _CHECKPOINT = "torch.distributed.checkpoint.state_dict"
 _MAKES_STATE, _READS_STATE = "_init_optim_state", "_get_optim_state_dict"
 _ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
-_MAKES_OPTIMIZER = "_init_local_optimizer"
+_MAKES_OPTIMIZER = "ZeroRedundancyOptimizer._init_local_optimizer"
 
 
 def _frame(module: str, function: str) -> FrameType | None:
-    """The frame of `function`, or None if `module` is not among the callers."""
+    """The frame of `function`, or None if it is not among the callers."""
     if module not in sys.modules:
         return None
     frame: FrameType | None = sys._getframe()
-    stranger = None
     while frame is not None:
         if frame.f_globals.get("__name__") == module:
-            if frame.f_code.co_name == function:
+            if frame.f_code.co_qualname == function:
                 return frame
-            stranger = stranger or frame.f_code.co_name
+            _require(module, function)
         frame = frame.f_back
-    if stranger is not None:
-        raise RuntimeError(
-            f"adamite was called by {module}.{stranger}, where it expects {function}, so it can't "
-            f"tell what is wanted. It does not support this use in torch {torch.__version__}; "
-            "upgrade adamite. Nothing was changed."
-        )
     return None
+
+
+def _require(module: str, function: str) -> None:
+    try:
+        attrgetter(function)(sys.modules[module])
+    except AttributeError:
+        raise RuntimeError(
+            f"adamite was called by {module}, which in torch {torch.__version__} has no "
+            f"{function}, so it can't tell what is wanted. Upgrade adamite. Nothing was changed."
+        ) from None
 
 
 def is_state_request() -> bool:

@@ -1,7 +1,8 @@
 """What adamite uses of torch's private Python API."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any, TypeVar, cast
 
@@ -72,10 +73,19 @@ def as_step(step: F) -> F:
     return cast(F, wrapper)
 
 
-def load_hooks(optimizer: torch.optim.Optimizer) -> tuple[Iterable[Any], Iterable[Any]]:
-    """The user's hooks that run before `load_state_dict`, and those that run after it."""
-    before = optimizer._optimizer_load_state_dict_pre_hooks.values()
-    return before, optimizer._optimizer_load_state_dict_post_hooks.values()
+@contextmanager
+def last_load_hook(optimizer: torch.optim.Optimizer, hook: Callable[..., Any]) -> Iterator[None]:
+    """Run `hook` after the user's own, before torch's loader.
+
+    It is its own key, so if an interrupt leaves it behind, the next load replaces it.
+    """
+    hooks: Any = optimizer._optimizer_load_state_dict_pre_hooks
+    hooks[hook] = hook
+    hooks.move_to_end(hook)
+    try:
+        yield
+    finally:
+        hooks.pop(hook, None)
 
 
 def answer_scaler(optimizer: object, answer: object) -> None:

@@ -57,8 +57,11 @@ def examine(
     Raises ValueError or TypeError, with a cause that reads well after the parameter's name.
     """
     form = groups.format_of(rule, param, grad, group)
-    operands = _operands(param, grad, {key: entry.get(key) for key in form.arrays}, group)
-    opaque = [type(x).__name__ for x in operands.values() if not internals.is_addressable(x)]
+    tensors = _local_tensors(
+        param, grad, {k: entry.get(k) for k in (*form.arrays, *form.scalars)}, group
+    )
+    opaque = [type(x).__name__ for x in tensors.values() if not internals.is_addressable(x)]
+    operands = {name: x for name, x in tensors.items() if name in form.operands}
     weights, count, differentiable = operands["weights"], entry.get("step"), group["differentiable"]
     request = Request(
         form,
@@ -84,7 +87,7 @@ def examine(
     return TensorLayout(key, tensors, states.order_of(param), len(new)), new
 
 
-def _operands(
+def _local_tensors(
     param: Tensor, grad: Tensor, state: Mapping[str, Any], group: Group
 ) -> dict[str, Tensor]:
     """This rank's parts of those that exist, checked."""

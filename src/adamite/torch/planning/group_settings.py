@@ -1,6 +1,7 @@
 """Keeps the engines' table of settings true to the parameter groups, which users edit freely."""
 
 import math
+from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from adamite.engines import SettingsTable
 from adamite.options import Snapshot
 from adamite.rules.base import Rule, Settings
 from adamite.torch import groups
+from adamite.torch.groups import Group
 from adamite.torch.protocol import Optimizer
 
 _rate, _flat = itemgetter("lr"), chain.from_iterable
@@ -27,7 +29,9 @@ class Reading(NamedTuple):
 
 
 class GroupSettings:
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, only: Sequence[int] | None) -> None:
+        """It reads the groups with the numbers `only`, or else all."""
+        self._only = only
         self._rule, structural = rule, groups.structural(rule)
         self._structure = itemgetter(*structural)
         self._numbers = itemgetter(*(x for x in rule.all_options if x not in ("lr", *structural)))
@@ -36,6 +40,8 @@ class GroupSettings:
     def read(self, optimizer: Optimizer) -> Reading:
         """Check the options that have changed, and put the present rates in the table."""
         param_groups, reading = optimizer.param_groups, self._reading
+        if self._only is not None:
+            param_groups = [param_groups[number] for number in self._only]
         try:
             same = (
                 reading is not None
@@ -45,7 +51,7 @@ class GroupSettings:
         except KeyError:
             same = False
         if reading is None or not same:
-            reading = self._reading = self._read_afresh(optimizer)
+            reading = self._reading = self._read_afresh(param_groups, optimizer.defaults)
         rates = [*map(_rate, param_groups)]
         if _PLAIN.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
             reading.table.set_plain_rates(rates)
@@ -54,12 +60,12 @@ class GroupSettings:
             reading.table.set_rates(rates)
         return reading
 
-    def _read_afresh(self, optimizer: Optimizer) -> Reading:
-        param_groups, by_group = optimizer.param_groups, []
+    def _read_afresh(self, param_groups: Sequence[dict[str, Any]], defaults: Group) -> Reading:
+        by_group = []
         known = dict(enumerate(self._reading.by_group if self._reading else ()))
         for number, group in enumerate(param_groups):
-            if missing := optimizer.defaults.keys() - group.keys():  # as in one of torch's groups
-                group.update({key: x for key, x in optimizer.defaults.items() if key in missing})
+            if missing := defaults.keys() - group.keys():  # as in one of torch's groups
+                group.update({key: x for key, x in defaults.items() if key in missing})
             own = (*self._numbers(group), *self._structure(group))
             if number in known and known[number][0].matches(own):
                 by_group.append(known[number])

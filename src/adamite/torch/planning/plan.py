@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from adamite import interrupts
 from adamite.rules import Rule
 from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
@@ -20,7 +21,7 @@ from adamite.torch.planning.binding import Active, Binding
 from adamite.torch.planning.engine_selection import Preference
 from adamite.torch.planning.group_settings import GroupSettings
 from adamite.torch.planning.revision import Revision
-from adamite.torch.planning.rows import Outline, Rows
+from adamite.torch.planning.rows import Outline, Rows, SeenLayouts
 from adamite.torch.protocol import Optimizer
 
 _gradient = attrgetter("grad")
@@ -51,14 +52,22 @@ def _gather(
 
 
 class Plan:
-    """A step calls `bind`, perhaps `sums_of_squares`, then `commit` and `update`, and `release`.
+    """A step calls `bind`, perhaps `sums_of_squares`, then `update`, and `release`.
 
-    `places` says where the parameters that `bind` is given stand in the groups.
+    `places` says where the parameters that `bind` is given stand in the groups. A plan for a few
+    parameters can read `only` their groups, and share the `layouts` that other plans have seen.
     """
 
-    def __init__(self, rule: Rule, places: Callable[[Sequence[Group]], Sequence[Place]]) -> None:
+    def __init__(
+        self,
+        rule: Rule,
+        places: Callable[[Sequence[Group]], Sequence[Place]],
+        only: Sequence[int] | None = None,
+        layouts: SeenLayouts | None = None,
+    ) -> None:
         self._rule, self._places = rule, places
-        self._settings = GroupSettings(rule)
+        self._settings = GroupSettings(rule, only)
+        self._only, self._layouts = only, SeenLayouts() if layouts is None else layouts
         self._rows: Rows | None = None
         self.binding: Binding | None = None
         self._revision: Revision | None = None
@@ -77,7 +86,8 @@ class Plan:
         if rows is None or rows.outline != (preference, sizes, reading.structures):
             engine_selection.OPTION.check("engine", optimizer.engine)
             outline = Outline(Preference(*preference), sizes, reading.structures)
-            rows = Rows(self._rule, outline, self._places(optimizer.param_groups), rows)
+            places = self._places(optimizer.param_groups)
+            rows = Rows(self._rule, outline, places, self._only, self._layouts, rows)
             self._rows, holds = rows, False
         if binding is None or not holds:
             self._meshes = None
@@ -107,18 +117,20 @@ class Plan:
         return parts
 
     def commit(self, optimizer: Optimizer) -> None:
-        """Put the state that was started or converted for this step into the optimizer's."""
+        """Put the state that was started or converted into the optimizer's, and take no step."""
         if self._revision is not None:
-            self._revision.commit(optimizer.state)
+            interrupts.all_at_once(self._revision.commit_calls(optimizer.state))
 
-    def update(self, clip: Any = 1.0, skip: Tensor | None = None) -> None:
+    def update(self, optimizer: Optimizer, clip: Any = 1.0, skip: Tensor | None = None) -> None:
+        """Commit the new state and take the step: both, or if it is interrupted early, neither."""
         binding = self.binding
         assert binding is not None
         # So that autograd refuses a graph that was built on the old weights.
         internals.increment_versions(binding.params)
         if binding.sharded:  # a shard counts apart from its DTensor
             internals.increment_versions(internals.local_tensors(binding.params))
-        binding.schedule.update(clip, skip)
+        commit = () if self._revision is None else self._revision.commit_calls(optimizer.state)
+        binding.schedule.update(clip, skip, commit)
 
     def release(self) -> None:
         """Let go of the step's tensors."""

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from adamite import interrupts
 from adamite.engines import Schedule
 from adamite.engines.schedule import SelfOverlapError
 from adamite.torch import groups
@@ -20,7 +19,7 @@ from adamite.torch.protocol import Optimizer
 
 
 class Revision:
-    """Finds the binding for one step. State that it starts or converts waits for `commit`.
+    """Finds the binding for one step. State that it starts or converts is held back.
 
     A member is a parameter that has a gradient, and goes by its number among those.
     """
@@ -80,7 +79,7 @@ class Revision:
         entry = self._entries[member] = self._new.get(id(param), self._entries[member])
         if member not in self._guessed and (entry is None or isinstance(entry, dict)):
             self._guessed.add(member)
-            if layout := self._rows.guess(n, param, grad, group, self._by_group):
+            if layout := self._rows.guess(n, param, grad, entry or (), group, self._by_group):
                 if not entry:
                     started = states.started(param, layout.key.format, layout.scalar_device)
                     self._new[id(param)] = self._entries[member] = started
@@ -102,8 +101,8 @@ class Revision:
         name = groups.name_of(self._param_groups, self._rows.places[self._active.places[member]])
         raise RuntimeError(f"Can't step {name}: {cause}. Nothing was changed.") from None
 
-    def commit(self, state: MutableMapping[Tensor, Any]) -> None:
-        """Put the new entries into the optimizer's state: all of them, or if interrupted none."""
+    def commit_calls(self, state: MutableMapping[Tensor, Any]) -> list[tuple[Any, ...]]:
+        """For `interrupts.all_at_once`, to put the new entries into the optimizer's state."""
         calls: list[tuple[Any, ...]] = []
         added = {}
         for param in compress(self._params, map(self._new.__contains__, map(id, self._params))):
@@ -112,7 +111,7 @@ class Revision:
                 calls += [(entry.clear,), (entry.update, new)]
             else:
                 added[param] = new
-        interrupts.all_at_once([*calls, (state.update, added)])
+        return [*calls, (state.update, added)] if self._new else []
 
 
 def _is_same(entry: Any, new: Mapping[str, Any]) -> bool:

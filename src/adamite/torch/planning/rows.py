@@ -7,7 +7,7 @@ only fails the check.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -22,8 +22,14 @@ from adamite.torch.planning import examine
 from adamite.torch.planning.engine_selection import Preference
 from adamite.torch.planning.layout_check import TensorLayout
 
-# Shapes that keep changing, as in Gaussian splatting, must not fill the memory with their layouts.
-_MOST_LOOKS = 1024
+
+class SeenLayouts(dict[Any, Row[TensorLayout]]):
+    """A row for each look that parameters have had."""
+
+    def note(self, looks: Any, row: Row[TensorLayout]) -> None:
+        if len(self) >= 1024:  # shapes that keep changing must not fill the memory
+            self.clear()
+        self[looks] = row
 
 
 class Outline(NamedTuple):
@@ -32,51 +38,65 @@ class Outline(NamedTuple):
     preference: Preference
     sizes: list[int]
     structures: list[tuple[Any, ...]]
-    """Each group's structural options."""
+    """The structural options of each group that the plan reads."""
 
 
 class Rows:
     """The rows under one outline. It takes over those of `last` that the outline leaves right."""
 
     def __init__(
-        self, rule: Rule, outline: Outline, places: Sequence[Place], last: "Rows | None"
+        self,
+        rule: Rule,
+        outline: Outline,
+        places: Sequence[Place],
+        only: Sequence[int] | None,
+        seen: SeenLayouts,
+        last: "Rows | None",
     ) -> None:
-        self._rule, self.outline, self.places = rule, outline, places
+        self._rule, self.outline, self.places, self._seen = rule, outline, places, seen
+        numbers = range(len(outline.structures)) if only is None else only
+        self._lines = {group: line for line, group in enumerate(numbers)}
+        """Each group's line in the table of settings."""
+        self._options = {
+            g: (outline.preference, outline.structures[n]) for g, n in self._lines.items()
+        }
         self.rows: list[Row[TensorLayout] | None] = [None] * len(places)
-        self._seen: dict[Any, Row[TensorLayout]] = {}
-        """By the looks of the parameters that had them."""
-        if last is not None and last.outline.preference == outline.preference:
-            self._seen = last._seen
-            old, new = last.outline.structures, outline.structures
-            for n, (then, now) in enumerate(zip(last.places, places, strict=False)):
-                if then == now and old[now.group] == new[now.group]:
-                    self.rows[n] = last.rows[n]
+        if last is not None:
+            same = {g for g, options in self._options.items() if last._options.get(g) == options}
+            old = {then[:2]: (then, row) for then, row in zip(last.places, last.rows, strict=True)}
+            for n, now in enumerate(places):
+                then, row = old.get(now[:2], (now, None))
+                # A parameter's number, which keys its noise, moves when an earlier group grows.
+                if row and now.group in same and (then == now or not row.layout.key.format.narrow):
+                    self.rows[n] = row
 
-    def _looks(self, n: int, param: Tensor, grad: Tensor, by_group: bool) -> Any:
+    def _looks(self, n: int, param: Tensor, grad: Tensor, by_group: bool) -> tuple[Any, ...]:
         """Raises RuntimeError for a tensor that has no strides."""
         group = self.places[n].group
-        options = self.outline.structures[group], group if by_group else None
+        options = self._options[group], group if by_group else None
         kind = type(param), param.dtype, param.device
         return options, kind, param.shape, param.stride(), grad.stride()
 
     def guess(
-        self, n: int, param: Tensor, grad: Tensor, group: Group, by_group: bool
+        self, n: int, param: Tensor, grad: Tensor, keys: Iterable[str], group: Group, by_group: bool
     ) -> TensorLayout | None:
         """Give place `n` the layout of a parameter that looked the same, if there was one.
 
-        `by_group` says that settings are tensors, whose devices may matter to the engines.
+        `keys` are those of its state. `by_group` says that some settings are tensors, whose
+        devices may matter to the engines.
         """
         try:
-            row = self._seen.get(self._looks(n, param, grad, by_group))
+            row = self._seen.get((self._looks(n, param, grad, by_group), *keys))
         except RuntimeError:
             return None
         if row is None:
             return None
         where, layout = self.places[n], row.layout
+        line = self._lines[where.group]
         if layout.key.format.narrow:
-            row = Row(layout, where.group, noise.stream(group["seed"], where.number))
-        elif row.group != where.group:  # with no noise, a group's like parameters share a row
-            row = Row(layout, where.group, 0)
+            row = Row(layout, line, noise.stream(group["seed"], where.number))
+        elif row.group != line:  # with no noise, a group's like parameters share a row
+            row = Row(layout, line, 0)
         self.rows[n] = row
         return layout
 
@@ -93,13 +113,12 @@ class Rows:
         where, preference = self.places[n], self.outline.preference
         stream = states.stream_of(param, group, where)
         layout, new = examine.examine(self._rule, param, grad, entry, group, stream, preference)
-        form = layout.key.format
-        self.rows[n] = row = Row(layout, where.group, stream)
-        # The check does not see a shard's number, which keys are extra, or who shares a count.
-        usual = len(new) == len(form.arrays) + len(form.scalars)
-        if usual and not shards.is_sharded(param) and not states.is_shared_count(new["step"]):
-            if len(self._seen) >= _MOST_LOOKS:
-                self._seen.clear()
+        self.rows[n] = row = Row(layout, self._lines[where.group], stream)
+        # The check sees neither a shard's number nor who shares a count.
+        if not shards.is_sharded(param) and not states.is_shared_count(new["step"]):
             with contextlib.suppress(RuntimeError):
-                self._seen[self._looks(n, param, grad, by_group)] = row
+                looks = self._looks(n, param, grad, by_group)
+                self._seen.note((looks, *new), row)
+                if not entry:  # so its state is as a new parameter's would be
+                    self._seen.note((looks,), row)
         return new
