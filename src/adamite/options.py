@@ -13,6 +13,8 @@ Nonfinite: TypeAlias = Literal["propagate", "skip", "raise"]
 Options: TypeAlias = Mapping[str, Any]
 """Values by the options' names, as in one of torch's parameter groups."""
 
+PLAIN_NUMBERS = {float, int}
+
 
 class NonFiniteGradientError(FloatingPointError, ValueError):
     """A gradient holds a NaN or an infinity, and `nonfinite="raise"`. Nothing was changed."""
@@ -156,7 +158,7 @@ def with_defaults(declared: Mapping[str, Option], given: Options, owner: str) ->
 def is_constant(value: Any) -> bool:
     """False for what can be changed in place, such as a tensor or a list."""
     if isinstance(value, tuple):
-        return all(map(is_constant, value))
+        return PLAIN_NUMBERS.issuperset(map(type, value)) or all(map(is_constant, value))
     return value is None or isinstance(value, int | float | str | np.generic | numbers.Number)
 
 

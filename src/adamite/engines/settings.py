@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from adamite.options import is_constant
+from adamite.options import PLAIN_NUMBERS, is_constant
 from adamite.rules.base import Rule, Settings
 
 
@@ -24,8 +24,12 @@ class SettingsTable:
         self._rate = self.names.index("lr")
         self._rate_column: Any = self.numbers[:, self._rate].data
         for group, settings in enumerate(groups):
-            for column, value in enumerate(vars(settings).values()):
-                self._set(group, column, value)
+            values = [*vars(settings).values()]
+            if PLAIN_NUMBERS.issuperset(map(type, values)):
+                self.numbers[group] = values
+            else:
+                for column, value in enumerate(values):
+                    self._set(group, column, value)
 
     def _set(self, group: int, column: int, value: Any) -> None:
         if is_constant(value):

@@ -7,14 +7,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from adamite.engines import SettingsTable
-from adamite.options import Snapshot
+from adamite.options import PLAIN_NUMBERS, Snapshot
 from adamite.rules.base import Rule, Settings
 from adamite.torch import groups
 from adamite.torch.groups import Group
 from adamite.torch.protocol import Optimizer
 
 _rate, _flat = itemgetter("lr"), chain.from_iterable
-_PLAIN = {float, int}
 
 
 class Reading(NamedTuple):
@@ -53,7 +52,7 @@ class GroupSettings:
         if reading is None or not same:
             reading = self._reading = self._read_afresh(param_groups, optimizer.defaults)
         rates = [*map(_rate, param_groups)]
-        if _PLAIN.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
+        if PLAIN_NUMBERS.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
             reading.table.set_plain_rates(rates)
         else:
             groups.check_rates(rates)
