@@ -2,6 +2,7 @@
 
 import random
 import time
+from functools import partial
 
 import torch
 
@@ -47,11 +48,11 @@ def unfreezing(make, first):
         yield optimizer
 
 
-WORK = {
-    "256 experts of 3 tensors, a random 16 used in each step": experts,
-    "one of 300 parameters replaced, with its state, in each step": replacing,
-    "four more of 320 unfrozen in each step, from 4": lambda make: unfreezing(make, 4),
-    "four more of 320 unfrozen in each step, from 220": lambda make: unfreezing(make, 220),
+WORK = {  # a training loop that yields at each step, and the target
+    "256 experts of 3 tensors, a random 16 used in each step": (experts, 1.0),
+    "one of 300 parameters replaced, with its state, in each step": (replacing, 1.5),
+    "four more of 320 unfrozen in each step, from 220": (partial(unfreezing, first=220), 1.5),
+    "four more of 320 unfrozen in each step, from 4": (partial(unfreezing, first=4), 1.5),
 }
 
 
@@ -72,11 +73,24 @@ def contender(work, make):
 def main():
     makers = {"torch": lambda p: torch.optim.AdamW(p, fused=True), "adamite": adamite.torch.AdamW}
     rows = []
-    for name, work in WORK.items():
-        seconds = race({side: contender(work, make) for side, make in makers.items()}, rounds=15)
+    for name, (work, target) in WORK.items():
+        seconds = race({side: contender(work, make) for side, make in makers.items()}, rounds=31)
         theirs, ours = ({x: seconds[side, x] for x in ("mean", "median")} for side in makers)
         rows.append(
-            [name, theirs["mean"] * 1e3, ours["mean"] * 1e3, *(theirs[x] / ours[x] for x in ours)]
+            [
+                name,
+                target,
+                theirs["mean"] * 1e3,
+                ours["mean"] * 1e3,
+                *(theirs[x] / ours[x] for x in ours),
+            ]
         )
-    headers = ["Work", "torch fused, ms", "adamite, ms", "All 25 steps", "The median step"]
+    headers = [
+        "Work",
+        "Target",
+        "torch fused, ms",
+        "adamite, ms",
+        "All 25 steps",
+        "The median step",
+    ]
     show("Tensors that change", headers, rows)

@@ -14,6 +14,7 @@ from numba import config
 from support import FORMATS, ROOT, assert_same, parameters, run_python, snapshot, train
 
 import adamite
+from adamite.engines import cpu
 from adamite.engines.cpu import CpuEngine, kernels, loops, threads
 from adamite.formats import choose
 from adamite.rules.adam import ADAM
@@ -168,6 +169,7 @@ def test_import_is_light_and_a_read_only_install_works(tmp_path):
 def uncached(monkeypatch, tmp_path):
     monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernels, "kernel", kernels.kernel.__wrapped__)
+    monkeypatch.setattr(cpu, "_variant", cpu._variant.__wrapped__)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")

@@ -154,7 +154,9 @@ class RuleOptimizer:
         settings = self._settings(given)
         table, snapshot = SettingsTable(self._rule, [settings]), Snapshot(self._values(self))
         deciding = [given[name] for name in formats.deciding_options(self._rule)]
-        if last is not None and last.deciding == deciding:
+        # State that was converted for a step that was not taken may rest on the old settings.
+        in_use = plan.storages if (plan := self._plan) and plan.states is self._states else None
+        if last and last.storages is in_use and last.deciding == deciding:
             return last._replace(snapshot=snapshot, table=table)
         storages = []
         for n, (leaf, state) in enumerate(zip(self._leaves, self._states, strict=True)):

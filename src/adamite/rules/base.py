@@ -82,7 +82,10 @@ class Rule:
         raise NotImplementedError
 
     def ignores_denormals(self, s: Settings) -> bool:
-        """Whether float32 values below 2⁻¹²⁶, which are slow on x86, may count as zero."""
+        """Whether float32 values below 2⁻¹²⁶, which are slow on x86, may count as zero.
+
+        It is asked when a setting changes, but not when the rate does, so `s.lr` is given as 1.
+        """
         return False
 
     def __init_subclass__(cls) -> None:

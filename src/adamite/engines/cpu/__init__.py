@@ -31,6 +31,8 @@ def _variant(form: Format, groups: frozenset[tuple[float, ...]]) -> tuple[Any, t
 
 
 class CpuEngine(Engine):
+    """A subclass may name another pool of threads."""
+
     pool: ClassVar[threads.Pool] = threads.OWN_POOL
 
     @classmethod
