@@ -6,14 +6,14 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 BARS = {  # the start of a table's row, and the number of the cell with the multiple
-    "float32, 124M": ("float32", 4),
-    "bf16, 124M": ("bf16 weights and state", 4),
-    "bf16 with 8-bit state, 124M": ("bf16 weights, 8-bit state", 4),
-    "clip and step, 35M": ("clip and step, 35M", 5),
-    "small MLP": ("784-256-128-10 MLP", 5),
-    "LoRA, 96 tensors": ("LoRA: 96 tensors of 8×768", 5),
-    "1,000 small tensors": ("1,000 tensors of 256", 5),
-    "LoRA in 96 groups": ("LoRA in 96 groups", 5),
+    "float32, 124M": ("float32", 3),
+    "bf16, 124M": ("bf16 weights and state", 3),
+    "bf16 with 8-bit state, 124M": ("bf16 weights, 8-bit state", 3),
+    "clip and step, 35M": ("clip and step, 35M", 4),
+    "small MLP": ("784-256-128-10 MLP", 4),
+    "LoRA, 96 tensors": ("LoRA: 96 tensors of 8×768", 4),
+    "1,000 small tensors": ("1,000 tensors of 256", 4),
+    "LoRA in 96 groups": ("LoRA in 96 groups", 4),
 }
 
 
