@@ -22,7 +22,7 @@ from adamite.rules.base import Rule, Settings, as_floats
 
 Rate: TypeAlias = float | Callable[[int], float]
 
-_TRANSIENT = ("_lock", "_values", "_setup", "_plan", "_rate")
+_TRANSIENT = ("_lock", "_values", "_setup", "_plan")
 
 
 class _Setup(NamedTuple):
@@ -103,7 +103,6 @@ class RuleOptimizer:
         self._values = attrgetter(*(name for name in self._declared() if name != "lr"))
         self._setup: _Setup | None = None
         self._plan: Plan | None = None
-        self._rate: float | None = None
 
     @property
     def t(self) -> int:
@@ -117,18 +116,15 @@ class RuleOptimizer:
             arrays = tree.leaves_like(self._skeleton, grads, "grads")
             setup, plan = self._setup, self._plan
             if setup is None or not setup.snapshot.matches(self._values(self)):
-                self._rate = None
                 setup = self._setup = self._new_setup(params)
             if plan is None or plan.storages is not setup.storages or not plan.bind(params, arrays):
                 plan = self._plan = Plan(self._leaves, setup.storages, params, arrays, plan)
             plan.schedule.configure(setup.table)
 
             lr = self.lr(self.t + 1) if callable(self.lr) else self.lr
-            if lr != self._rate:
+            if [lr] != setup.table.plain_rates:
                 options.COMMON["lr"].check("lr", lr)
-                self._rate = None
                 setup.table.set_plain_rates([float(lr)])
-                self._rate = float(lr)
 
             clip, self.grad_norm = 1.0, None
             if self.nonfinite != "propagate" or self.max_grad_norm is not None:

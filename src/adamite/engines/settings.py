@@ -21,6 +21,8 @@ class SettingsTable:
         self.address = self.numbers.ctypes.data
         self.tensors: dict[tuple[int, int], Any] = {}
         """By group and column, the settings that an engine must read afresh at each step."""
+        self.plain_rates: Sequence[float] | None = None
+        """The present rates, if they were last set as plain numbers."""
         self._rate = self.names.index("lr")
         self._rate_column: Any = self.numbers[:, self._rate].data
         for group, settings in enumerate(groups):
@@ -39,15 +41,18 @@ class SettingsTable:
             self.tensors[group, column] = value
 
     def set_rates(self, rates: Sequence[Any]) -> None:
+        self.plain_rates = None
         for group, rate in enumerate(rates):
             self._set(group, self._rate, rate)
 
     def set_plain_rates(self, rates: Sequence[float]) -> None:
         """`set_rates` for Python's own numbers, in less time."""
+        self.plain_rates = None
         if self.tensors:  # of which some may be the last rates
             self.set_rates(rates)
         else:
             self._rate_column[:] = array("d", rates)
+        self.plain_rates = rates
 
     def group(self, group: int) -> dict[str, Any]:
         """One group's settings by name: floats, and one-element tensors."""

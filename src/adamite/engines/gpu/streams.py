@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return _HAS_CUDA and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:

@@ -52,7 +52,10 @@ class GroupSettings:
         if reading is None or not same:
             reading = self._reading = self._read_afresh(param_groups, optimizer.defaults)
         rates = [*map(_rate, param_groups)]
-        if PLAIN_NUMBERS.issuperset(map(type, rates)) and math.isfinite(sum(rates)):
+        plain = PLAIN_NUMBERS.issuperset(map(type, rates))
+        if plain and rates == reading.table.plain_rates:
+            return reading
+        if plain and math.isfinite(sum(rates)):
             reading.table.set_plain_rates(rates)
         else:
             groups.check_rates(rates)
