@@ -11,7 +11,7 @@ from adamite.engines import Engine, Request
 from adamite.engines.description import Description, Member, layout_reasons, title_of
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
-from adamite.torch import groups
+from adamite.torch import groups, storage
 from adamite.torch import state as states
 from adamite.torch.compat import tensor_fields, threads
 from adamite.torch.compat.check_self_test import READER
@@ -98,7 +98,7 @@ class _Describer:
         grad = torch.empty_strided(
             shape, [x // itemsize for x in strides], dtype=dtype, device="meta"
         )
-        form = groups.format_of(self._rule, param, grad, group)
+        form = storage.format_of(self._rule, param, grad, group)
         return request._replace(format=form, tensors={**request.tensors, "gradient": grad})
 
 

@@ -16,7 +16,7 @@ from adamite.frontend import checks, locks, options, spikes
 from adamite.frontend.saved_guards import TakesSavedGuards
 from adamite.rules import Rule
 from adamite.rules.options import COMMON, Options
-from adamite.torch import average, checkpoint, description, groups, stepper
+from adamite.torch import average, checkpoint, description, groups, stepper, storage
 from adamite.torch.attributes import Readout, WholeOption, WrapperOptions
 from adamite.torch.compat import callers, fsdp, internals
 from adamite.torch.groups import Place
@@ -145,7 +145,7 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         for position, param in enumerate(group["params"]):
             try:
                 if param.requires_grad:
-                    groups.format_of(self._rule, param, None, group)
+                    storage.format_of(self._rule, param, None, group)
             except TypeError as error:
                 name = groups.name_of(self.param_groups, Place(number, position, 0))
                 raise ValueError(f"Can't optimize {name}: {error}.") from None

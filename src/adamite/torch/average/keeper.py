@@ -16,7 +16,7 @@ from adamite.formats.average import COUNT, KEY, TOTAL
 from adamite.frontend import state as shared_state
 from adamite.frontend.swapping import Swap
 from adamite.rules.base import Rule, Settings, has_eval_weights
-from adamite.torch import groups
+from adamite.torch import groups, storage
 from adamite.torch import state as states
 from adamite.torch.average import reading
 from adamite.torch.average.buffers import BufferAverages, RunningStatistics, buffers_of
@@ -188,7 +188,7 @@ class Keeper:
     ) -> None:
         group = groups.completed(group, optimizer)
         try:
-            form = groups.format_of(self.rule, param, None, group)
+            form = storage.format_of(self.rule, param, None, group)
         except TypeError:  # a step will refuse it by name
             return
         device = states.home_of_scalars(param, group)

@@ -14,7 +14,7 @@ from adamite.frontend import checks, options
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.rules.base import as_floats
-from adamite.torch import groups
+from adamite.torch import groups, storage
 from adamite.torch import state as states
 from adamite.torch.average.keeper import is_buffer_key
 from adamite.torch.average.saving import NAMES
@@ -161,7 +161,7 @@ def _copied(rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group) -
             del saved[key]  # it has been through torch's loader, whose cast spoilt it
     states.check(rule, param, saved, values=True)
     slots = shared_state.stored_slots(rule, saved) if shared_state.is_started(rule, saved) else ()
-    form = groups.format_of(rule, param, None, group, slots)
+    form = storage.format_of(rule, param, None, group, slots)
     device = states.home_of_scalars(param, group)
     return states.conformed(param, saved, form, group, device, copy=True) | others
 

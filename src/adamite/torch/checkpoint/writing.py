@@ -13,7 +13,7 @@ from adamite.frontend import checks, options, spikes
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.rules.options import Options
-from adamite.torch import groups
+from adamite.torch import groups, storage
 from adamite.torch import state as states
 from adamite.torch.average.keeper import is_buffer_key
 from adamite.torch.average.saving import NAMES
@@ -61,7 +61,7 @@ def start_missing(rule: Rule, optimizer: Optimizer) -> None:
         entry = optimizer.state.get(param) or {}
         if param.requires_grad and entry.keys() <= {*shared_state.AVERAGE_KEYS}:
             group = groups.completed(optimizer.param_groups[where.group], optimizer)
-            form = groups.format_of(rule, param, None, group)
+            form = storage.format_of(rule, param, None, group)
             device = states.home_of_scalars(param, group)
             optimizer.state[param] = states.started(param, form, device) | entry
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from adamite.engines import Request
 from adamite.frontend import spikes
 from adamite.rules import Rule
-from adamite.torch import groups
+from adamite.torch import groups, storage
 from adamite.torch.gradient_guard import GradientGuard
 from adamite.torch.groups import Group
 from adamite.torch.planning import engine_selection, engine_trial
@@ -31,7 +31,7 @@ def prepare(
             if group["max_grad_norm"] == spikes.AUTO:
                 guard.keep_norms_on(param.device)
             with contextlib.suppress(TypeError):  # it is frozen, or a step will refuse it
-                form = groups.format_of(rule, param, param.grad, group)
+                form = storage.format_of(rule, param, param.grad, group)
                 requests[form, param.device] = vars(rule.settings(group))
     # Which engine a step takes depends on gradients and settings that may be yet to come.
     for (form, device), settings in requests.items():

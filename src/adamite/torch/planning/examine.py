@@ -10,8 +10,8 @@ from adamite.engines import BatchKey, Engine, Request, eager
 from adamite.formats import Format
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
-from adamite.torch import groups
 from adamite.torch import state as states
+from adamite.torch import storage
 from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
 from adamite.torch.groups import Group
@@ -74,7 +74,7 @@ def request_of(
     preference: Preference,
 ) -> Request:
     """Describe a parameter to the engines. It makes no state, and raises as `examine` does."""
-    form = groups.format_of(rule, param, grad, group)
+    form = storage.format_of(rule, param, grad, group)
     tensors = _local_tensors(
         param, grad, {k: entry.get(k) for k in (*form.arrays, *form.scalars)}, group
     )
