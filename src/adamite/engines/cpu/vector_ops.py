@@ -1,8 +1,8 @@
 """Values whose operators emit LLVM instructions, so that plain Python becomes vector code.
 
-A program is replayed on these while Numba compiles a kernel. Vectors are
-explicit, so nothing rests on the auto-vectoriser. No fast-math flag is set, and multiply-adds are
-fused here and not at LLVM's choice, so a vector and a lone element agree to the bit.
+A program is replayed on these to make a kernel. Vectors are explicit, so nothing rests on the
+auto-vectoriser. No fast-math flag is set, and multiply-adds are fused here and not at LLVM's
+choice, so a vector and a lone element agree to the bit.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -10,9 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
-from adamite.engines.cpu import native
 from adamite.tracing.ops import Kind, Ops, Over, merged
 
 _TYPES = {
@@ -113,7 +111,9 @@ class Variable:
 
     def __init__(self, initial: Vector) -> None:
         self._initial, self._builder = initial, initial.code.builder
-        self._slot = cgutils.alloca_once_value(self._builder, initial.value)
+        with self._builder.goto_entry_block():
+            self._slot = self._builder.alloca(initial.value.type)
+        self.set(initial)
 
     def get(self) -> Vector:
         return self._initial.like(self._builder.load(self._slot))
@@ -157,8 +157,8 @@ class Code(Ops):
         first = arguments[0]
         suffix = (f"v{first.width}" if first.width > 1 else "") + first.dtype.replace("loat", "")
         signature = ir.FunctionType(first.value.type, [first.value.type] * len(arguments))
-        function = cgutils.get_or_insert_function(
-            self.builder.module, signature, f"llvm.{intrinsic}.{suffix}"
+        function = self.builder.module.declare_intrinsic(
+            f"llvm.{intrinsic}.{suffix}", (), signature
         )
         return first.like(self.builder.call(function, [x.value for x in arguments]))
 
@@ -212,15 +212,18 @@ class Code(Ops):
 
     def scratch(self, size: int) -> Vector:
         """Reserve so many bytes on the stack, from the start of a cache line. Give the address."""
-        # Not `alloca_once`, which zeroes it. LLVM takes seconds over that, a byte at a time.
         with self.builder.goto_entry_block():
-            slot = self.builder.alloca(ir.ArrayType(cgutils.int8_t, size))
+            slot = self.builder.alloca(ir.ArrayType(_TYPES["int8"], size))
         slot.align = 64
         return Vector(self, self.builder.ptrtoint(slot, _TYPES["int64"]), "int64")
 
     def prefetch(self, address: Vector) -> None:
         """Ask for a cache line. It is a hint, and harmless at any address."""
-        native.emit_prefetch(self.builder, address.value)
+        pointer = self.builder.inttoptr(address.value, _TYPES["int8"].as_pointer())
+        arguments = [pointer, *map(_TYPES["int32"], (0, 3, 1))]  # to read, and keep, as data
+        signature = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
+        function = self.builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
+        self.builder.call(function, arguments)
 
     def shuffle(self, x: Vector, y: Vector, picks: Iterable[int]) -> Vector:
         """Pick from the lanes of x and then y, by their numbers."""
