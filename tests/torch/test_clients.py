@@ -15,24 +15,28 @@ from tests.support import assert_same
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("options", [{}, {"state_bits": 8}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"state_bits": 8, "grad_bits": 8}], ids=str)
 def test_trainer_trains_checkpoints_and_resumes(tmp_path, options):
     tokens = torch.arange(16 * 12).view(16, 12) % 7
-    config = transformers.GPT2Config(vocab_size=8, n_positions=12, n_embd=16, n_layer=1, n_head=2)
+    config = transformers.GPT2Config(vocab_size=8, n_positions=12, n_embd=32, n_layer=1, n_head=2)
+    batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 8}
 
     def run(resume=None):
         transformers.set_seed(0)
         model = transformers.GPT2LMHeadModel(config)
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=8, save_steps=4, logging_steps=1, use_cpu=True, disable_tqdm=True
+            tmp_path, save_steps=4, logging_steps=1, use_cpu=True, disable_tqdm=True, **batches
         )
         trainer = transformers.Trainer(
             model,
             arguments,
             train_dataset=[{"input_ids": row, "labels": row} for row in tokens],
-            optimizer_cls_and_kwargs=adamite.torch.for_trainer(arguments, lr=0.03, **options),
+            optimizer_cls_and_kwargs=adamite.torch.for_trainer(arguments, lr=0.01, **options),
         )
+        weight, kinds = model.transformer.h[0].mlp.c_fc.weight, set()
+        weight.register_hook(lambda _: kinds.add(hasattr(weight.grad, "stored")))
         trainer.train(resume_from_checkpoint=resume)
+        assert (True in kinds) == bool(options)
         assert isinstance(trainer.optimizer.optimizer, adamite.torch.AdamW)
         return model.state_dict(), [
             row["loss"] for row in trainer.state.log_history if "loss" in row

@@ -1,10 +1,13 @@
 """Formats: a rule, and the codecs that store its weights and its state."""
 
+import copy
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from adamite.formats.average import Average
 from adamite.formats.codec import FLOATS, ITEMSIZE, Codec, Plain
+from adamite.formats.gradient import CODES, GRADIENT, SUM, ScaledBytes
 from adamite.formats.halves import Master, Rounded
 from adamite.formats.packed import Packed
 from adamite.formats.program import Program
@@ -19,6 +22,7 @@ __all__ = [
     "Codec",
     "Format",
     "Program",
+    "accumulation",
     "choose",
     "state_codecs",
 ]
@@ -80,7 +84,7 @@ class Format:
         self.per_block = [key for codec in every for key in codec.per_block]
         """The keys of those that have one item for each block."""
         self.operands = {"gradient": gradient, "weights": weights, **self.arrays}
-        """The dtype of each array that a step reads. It writes all but the first."""
+        """The dtype of each array that a step reads. It writes all but the gradient's."""
         self.scalars = {x.name: x for x in scalars_of(rule, every)}
         self._programs: dict[bool, Program] = {}
 
@@ -94,6 +98,15 @@ class Format:
             )
         return self._programs[l2]
 
+    @functools.cached_property
+    def with_8_bit_gradient(self) -> "Format":
+        """The same format, for a gradient that is `ScaledBytes`. Its scales come last."""
+        form = copy.copy(self)
+        form.gradient, form._programs = CODES, {}
+        form.operands = {**self.operands, **GRADIENT.arrays}
+        form.per_block = [*self.per_block, GRADIENT.scales]
+        return form
+
     def check_shape(self, shape: Sequence[int], shards: int = 1) -> None:
         """Raise TypeError unless it suits this real shape, with its last axis in `shards`."""
         if self.program().blocked and (not shape or shape[-1] % (BLOCK * shards)):
@@ -105,6 +118,8 @@ class Format:
 
 
 def weight_codec(dtype: str, master: bool) -> Codec:
+    if dtype == CODES:
+        return ScaledBytes("weights")
     if ITEMSIZE[dtype] > 2:
         return Plain("weights", dtype)
     return Master(dtype) if master else Rounded("weights", dtype)
@@ -142,6 +157,12 @@ def choose(
         return _format(rule, kept, *storage)
     except ValueError:
         return _format(rule, wanted, *storage)
+
+
+@functools.cache
+def accumulation(gradient: str) -> Format:
+    """Give the format whose step adds a gradient of this dtype to an 8-bit sum, its "weights"."""
+    return Format(SUM, CODES, gradient, (), False, idle=(*SUM.idle_options({}), "l2", "decay"))
 
 
 @cached_for_rule

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from adamite.formats import average, noise
 from adamite.formats.codec import FLOATS, Codec
+from adamite.formats.gradient import CODES, GRADIENT
 from adamite.formats.phases import Pass, Phase, phases_of
 from adamite.formats.rule_trace import TracedState, blamed_on, fitted, traced_settings
 from adamite.rules.base import Rule, Settings
@@ -42,7 +43,8 @@ class Program(Pass):
         self.operands, self.scalars, self.compute = operands, scalars, compute
         self.settings = rule.setting_names
         self.narrow = any(codec.narrow for codec in codecs)
-        self.per_block = [key for codec in codecs for key in codec.per_block]
+        read_only = [GRADIENT] if operands["gradient"] == CODES else []
+        self.per_block = [key for codec in (*codecs, *read_only) for key in codec.per_block]
         """The operands that have one item for each block."""
 
         ops = Tracer()
@@ -50,6 +52,8 @@ class Program(Pass):
         scopes |= dict.fromkeys(self.per_block, Scope.BLOCK)
         loaded = {key: compute if x in FLOATS else "int32" for key, x in operands.items()}
         stored = {key: ops.input(key, loaded.get(key, "float64"), x) for key, x in scopes.items()}
+        for codec in read_only:
+            stored |= codec.decode(ops, stored, compute)
         s = traced_settings(ops, rule, zeros, LEAST_EPS[compute])
         with blamed_on(rule):
             new, change = _step(rule, codecs, ops, s, stored, compute)

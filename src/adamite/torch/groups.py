@@ -17,6 +17,7 @@ Group: TypeAlias = Mapping[str, Any]
 EngineName: TypeAlias = Literal["auto", "numba", "triton", "torch"]
 
 _TORCH_FLAGS = {"capturable": Flag(), "differentiable": Flag()}
+STORAGE = {**options.STORAGE, "grad_bits": Choice(None, 8)}
 WHOLE_OPTIONS = {**options.GUARD, "engine": Choice(*get_args(EngineName))}
 """These hold for the whole optimizer. They stand in every group, since wrappers forward groups."""
 
@@ -59,7 +60,7 @@ def bare_name(name: object) -> str:
 
 def declared(rule: Rule) -> Mapping[str, Option]:
     """Give the options that every group has."""
-    return {**rule.all_options, **_TORCH_FLAGS, **options.STORAGE, **options.NOISE, **WHOLE_OPTIONS}
+    return {**rule.all_options, **_TORCH_FLAGS, **STORAGE, **options.NOISE, **WHOLE_OPTIONS}
 
 
 def completed(group: Group, optimizer: Optimizer) -> dict[str, Any]:
@@ -103,7 +104,7 @@ def whole_model_options(optimizer: Optimizer) -> list[str]:
 def structural(rule: Rule) -> list[str]:
     """List the options that choose formats, engines and noise. The rest are only numbers."""
     own = [name for name, option in rule.options.items() if isinstance(option, Choice)]
-    return [*own, *_TORCH_FLAGS, *deciding_options(rule)]
+    return [*own, *_TORCH_FLAGS, "grad_bits", *deciding_options(rule)]
 
 
 def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:
@@ -117,6 +118,7 @@ def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:
 
 def settings(rule: Rule, group: Group) -> Settings:
     """Check a group's options, all but the rate, which schedulers may take anywhere."""
+    options.check(STORAGE, group)
     # To look at a value on an accelerator would be to wait for it.
     at_hand = all(x.is_cpu for name, x in _tensors(rule, group) if name != "lr")
     return checks.checked_settings(rule, group, numbers=at_hand)

@@ -73,6 +73,8 @@ class Adam(DropIn, torch.optim.Adam):
         model: The module that the parameters belong to. Its buffers, such as batch norm's
             statistics, are then averaged too, and `ema_model` can copy it.
         state_bits: 32, 16 or 8 bits for each moment. By default, the width of the weights.
+        grad_bits: 8 keeps each large gradient in a byte an element, from the moment that backward
+            delivers it. By default a gradient has the dtype of its weights.
         master_weights: Keep 2 more bytes for each 16-bit weight, which then moves as a float32
             weight would.
         seed: Seeds the random rounding of 16-bit weights and of 16- and 8-bit state.
@@ -121,6 +123,7 @@ class Adam(DropIn, torch.optim.Adam):
         ema_debias: bool = True,
         model: torch.nn.Module | None = None,
         state_bits: int | None = None,
+        grad_bits: int | None = None,
         master_weights: bool = False,
         seed: int = 0,
         max_grad_norm: NormLimit = None,
@@ -172,6 +175,7 @@ class AdamW(Adam, torch.optim.AdamW):
         ema_debias: bool = True,
         model: torch.nn.Module | None = None,
         state_bits: int | None = None,
+        grad_bits: int | None = None,
         master_weights: bool = False,
         seed: int = 0,
         max_grad_norm: NormLimit = None,

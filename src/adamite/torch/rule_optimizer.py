@@ -35,8 +35,8 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         **given: The rule's own options, and these of `Adam`'s: `lr`, `weight_decay`,
             `decoupled_weight_decay`, `maximize`, `cautious`, `cautious_decay`,
             `capturable`, `differentiable`, `ema_decay`,
-            `ema_bits`, `ema_debias`, `state_bits`, `master_weights`, `seed`, `max_grad_norm`,
-            `nonfinite` and `engine`.
+            `ema_bits`, `ema_debias`, `state_bits`, `grad_bits`, `master_weights`, `seed`,
+            `max_grad_norm`, `nonfinite` and `engine`.
 
     Examples:
         >>> from adamite.rules import Rule
@@ -71,6 +71,7 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         torch.optim.Optimizer.__init__(self, params, dict(given))
         self._start()
         self._average.start(self, model)
+        self._stepper.narrower.follow(self)
         self._watch_fsdp()
 
     def _watch_fsdp(self) -> None:
@@ -135,6 +136,8 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
             raise
         # Here because some of torch's tools save the groups as they stand.
         param_group.update(checks.marks(self._rule))
+        if param_group["grad_bits"] and hasattr(self, "_stepper"):
+            self._stepper.narrower.follow(self)
 
     def _check_group(self, number: int) -> None:
         group = self.param_groups[number]
@@ -300,6 +303,7 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         self._follow_wrapper(search=True)  # a new wrapper loads the optimizer's own state
         with self._lock, internals.last_load_hook(self, RuleOptimizer._read_checkpoint):
             super().load_state_dict(state_dict)  # which ends in one call of __setstate__
+            self._stepper.narrower.follow(self)
         self._watch_fsdp()
 
     def _read_checkpoint(self, saved: dict[str, Any]) -> dict[str, Any]:
@@ -340,3 +344,4 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         self._guard.statistics = spikes.Statistics(*state.pop(spikes.KEY, ()))
         self._average.unpickle(state)
         torch.optim.Optimizer.__setstate__(self, state)
+        self._stepper.narrower.follow(self)

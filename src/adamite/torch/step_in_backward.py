@@ -18,6 +18,7 @@ from adamite.rules import Rule
 from adamite.torch import groups
 from adamite.torch.compat import callers, internals
 from adamite.torch.distributed import shards
+from adamite.torch.distributed.replicas import may_be_replicated
 from adamite.torch.groups import Place
 from adamite.torch.planning import capture
 from adamite.torch.planning.plan import Plan
@@ -85,6 +86,12 @@ class StepInBackward:
             )
         self._follow_groups()
         internals.answer_scaler(optimizer, _NoScaler())
+        self._pause_narrowing(True)
+
+    def _pause_narrowing(self, paused: bool) -> None:
+        """A gradient that is freed at once has no need of `grad_bits`."""
+        self._stepper.narrower.paused = paused
+        self._stepper.narrower.follow(self._optimizer)
 
     def remove(self) -> None:
         """Go back to the ordinary step."""
@@ -92,6 +99,7 @@ class StepInBackward:
             if self.active:
                 self.active, self._stepper.samples = False, {}
                 internals.answer_scaler(self._optimizer, False)
+                self._pause_narrowing(False)
                 for hook in self._hooks.values():
                     hook.remove()
                 self._hooks, self._places, self._plans, self._stepped = {}, {}, {}, set()
@@ -122,7 +130,7 @@ class StepInBackward:
         self._places, self._plans = dict(places), kept
 
     def _check(self, param: Tensor, where: Place) -> None:
-        optimizer, distributed = self._optimizer, torch.distributed
+        optimizer = self._optimizer
         if optimizer.max_grad_norm is not None:
             cause = "max_grad_norm needs every gradient before the first update; set it to None"
         elif optimizer.nonfinite != "propagate":
@@ -132,12 +140,7 @@ class StepInBackward:
             )
         elif optimizer.param_groups[where.group]["differentiable"]:
             cause = "differentiable=True steps tensors that backward does not give a gradient to"
-        elif (
-            distributed.is_available()
-            and distributed.is_initialized()
-            and distributed.get_world_size() > 1
-            and not shards.is_sharded(param)
-        ):
+        elif may_be_replicated(param):
             cause = (
                 f"{self._name(where)} is a plain tensor in a job of several ranks, so it would be "
                 "stepped before DDP or your own code had reduced its gradient; shard it with "

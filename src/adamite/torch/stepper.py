@@ -19,6 +19,7 @@ from adamite.torch.average import Keeper
 from adamite.torch.compat import callers
 from adamite.torch.distributed import frameworks, norm, shards
 from adamite.torch.gradient_guard import GradientGuard
+from adamite.torch.gradients.hooks import Narrower
 from adamite.torch.groups import Group, Place
 from adamite.torch.planning import capture
 from adamite.torch.planning.plan import Plan
@@ -82,6 +83,7 @@ class Stepper:
         self.samples: dict[Tensor, Tensor] = {}
         """A `sample` of each gradient that was stepped and freed in backward, for `report`."""
         self.average = Keeper(rule, self.swap)
+        self.narrower = Narrower()
 
     def step(self, optimizer: Optimizer, stepped: Collection[Tensor] = ()) -> None:
         """Step the parameters that have gradients. Others may have been `stepped` in backward."""
@@ -124,10 +126,13 @@ class Stepper:
                 plan.update(optimizer, *decision)
         finally:
             plan.release()
+            if self.narrower.is_on:
+                self.narrower.follow(optimizer)
 
     def _vet(self, optimizer: Optimizer, params: Sequence[Tensor]) -> None:
         in_use = groups.whole_model_options(optimizer)
         self.average.is_on |= "ema_decay" in in_use or has_eval_weights(self._rule)
+        self.narrower.is_on |= any(group["grad_bits"] for group in optimizer.param_groups)
         if in_use and (framework := frameworks.in_charge(params, self.zero is not None)):
             frameworks.check(framework, in_use)
         assert self.plan.binding is not None

@@ -165,7 +165,7 @@ def reduce(row: RowReader, phase: Phase, *arguments: Vector) -> None:
     *addresses_and_clip, first, last, sums = arguments
     code, program = row.code, row.program
     elements = _Elements(row, phase, row.shared(*addresses_and_clip))
-    blocked = program.blocked and not phase.pooled
+    blocked = program.blocked and not (phase.pooled and phase.inputs == ["gradient"])
     widths = (BLOCK,) if blocked else (_SUM_WIDTH, 1)
     totals = {
         width: [Variable(code.constant(identity(x), "float64", width)) for x in phase.kinds]

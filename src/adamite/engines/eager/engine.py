@@ -56,7 +56,7 @@ class EagerEngine(ProgramEngine):
         program, rows = self.program, len(self.batch.rows)
         with torch.set_grad_enabled(self._differentiable), np.errstate(all="ignore"):
             if phase.pooled:
-                total = reducing.sum_of_squares(self._gradients())
+                total = self._sum_of_squares(phase)
                 total = self._shared(total) if isinstance(total, Tensor) and total.is_cpu else total
                 return total if isinstance(total, Tensor) else float(total)
             if phase is program.phases[0]:
@@ -76,14 +76,21 @@ class EagerEngine(ProgramEngine):
         )
         parts: list[list[Tensor]] = [[] for _ in phase.kinds]
         for index, piece, _ in self._pieces(row):
-            read = {name: x for name, x in piece.items() if name in phase.inputs}
-            given = {
-                k: widen(x, self.program.compute, self._differentiable) for k, x in read.items()
-            }
-            values = phase.arguments(OPS, {**coefficients, **given, INDEX: index})
+            values = phase.arguments(OPS, coefficients | self._read(phase, piece) | {INDEX: index})
             for own, kind, x in zip(parts, phase.kinds, values, strict=True):
                 own += [reducing.part(x, kind)] if x.numel() else []
         return map(reducing.total, parts, phase.kinds)
+
+    def _read(self, phase: Phase, piece: Mapping[str, Tensor]) -> dict[str, Any]:
+        compute, tracked = self.program.compute, self._differentiable
+        return {k: widen(x, compute, tracked) for k, x in piece.items() if k in phase.inputs}
+
+    def _sum_of_squares(self, norm: Phase) -> Any:
+        if norm.inputs == ["gradient"]:  # which needs no decoding, so small ones can be joined
+            return reducing.sum_of_squares(self._gradients())
+        every = (x.operands for row in range(len(self.batch.rows)) for x in self._pieces(row))
+        decoded = (x for piece in every for x in norm.arguments(OPS, self._read(norm, piece)))
+        return reducing.total([reducing.part(x, "squares") for x in decoded], "squares")
 
     def _gradients(self) -> Sequence[Tensor]:
         return self.batch.column("gradient")

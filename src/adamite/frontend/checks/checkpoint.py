@@ -27,7 +27,7 @@ def marks(rule: Rule, given: Options | None = None) -> dict[str, Any]:
 def unsaved_options(rule: Rule, given: Options) -> list[str]:
     """List the options that are off by default and still off, so that a load turns none off."""
     off = {*rule.idle_options(given)}.intersection(rule.idle_options({}))
-    return ["ema_bits", "ema_debias", *off]
+    return ["ema_bits", "ema_debias", "grad_bits", *off]
 
 
 def check_version(version: object, what: str = "format version", known: int = VERSION) -> None:

@@ -26,6 +26,7 @@ _NOT_FOR_SUBCLASSES = {name for name in vars(Rule) if not name.startswith("_")} 
 # Options become keys of torch's groups, and attributes of the NumPy optimizer.
 _TAKEN_OPTIONS = {
     *(*options.STORAGE, *options.NOISE, *options.GUARD, "engine", "capturable", "differentiable"),
+    "grad_bits",
     *("params", "param_names", "rule", "rule_name", "format_version", "ema_version"),
     *("model", "ema_names"),
     *(
@@ -43,6 +44,7 @@ _TAKEN_OPTIONS = {
 _TAKEN_KEYS = {
     "weights",
     "gradient",
+    "gradient_scales",
     formats.STEP_COUNT.name,
     *state.WEIGHT_ARRAYS,
     *state.AVERAGE_KEYS,

@@ -47,6 +47,11 @@ def is_addressable(tensor: Tensor) -> bool:
     return is_plain(type(tensor)) and (tensor.is_cpu or tensor.is_cuda) and is_ordinary(tensor)
 
 
+def address(tensor: Tensor) -> int:
+    """Give a tensor's address for an engine's table, in which 0 says that it has none."""
+    return tensor.data_ptr() if is_addressable(tensor) else 0
+
+
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor may be looking at its memory."""
     if not is_ordinary(tensor):

@@ -17,7 +17,7 @@ from torch import Tensor
 from adamite.engines import BatchKey, Engine, Layout, Request, Row, Schedule, SettingsTable, eager
 from adamite.engines.gpu import streams
 from adamite.engines.gpu.kernels import TILE
-from adamite.formats import Codec, Format
+from adamite.formats import Codec, Format, gradient
 from adamite.rules.options import PLAIN_NUMBERS
 from adamite.torch.compat import internals
 from adamite.torch.views import view_of
@@ -49,6 +49,7 @@ _GROUPS = [
 _TOLERANCE = {"float32": 2.0**-13, "float64": 2.0**-36}
 # Engines have the same noise, so a few units of float32 tip about one rounding in a thousand.
 _TIPPED = 0.01
+_LEAST_CODE = 64
 _CPU = torch.device("cpu")
 
 _Memory: TypeAlias = dict[str, Tensor]
@@ -96,7 +97,7 @@ def _try(engine: type[Engine], request: Request) -> bool:
     expected = _started(form, random)
     every = range(len(_VIEWS))
     _schedule(eager.EagerEngine, form, expected, every, table).update(1.0)
-    expected["gradient"].copy_(_numbers(random, 1.0))
+    _draw(form, expected, "gradient", random, 1.0)
     expected["step"][1] = 1000
     on_host = () if engine.compiled else form.scalars
     got = {
@@ -122,7 +123,10 @@ def _try(engine: type[Engine], request: Request) -> bool:
     # would spread, and leave nothing else to compare.
     if form.narrow and not form.program().phases:
         for memory in (got, expected):
-            memory["gradient"][[5, TILE + 26]] = math.nan
+            if form.gradient == gradient.CODES:
+                memory[gradient.GRADIENT.scales][[0, TILE // BLOCK]] = math.nan
+            else:
+                memory["gradient"][[5, TILE + 26]] = math.nan
     if guards:
         device = eager.float64_device(request.device)
         clip = torch.tensor(0.75, dtype=torch.float64, device=device)
@@ -144,10 +148,15 @@ def _settings(request: Request) -> SettingsTable:
     return SettingsTable(rule, [SimpleNamespace(**numbers | own) for own in _GROUPS])
 
 
-def _numbers(random: np.random.Generator, size: float) -> Tensor:
+def _draw(
+    form: Format, memory: _Memory, name: str, random: np.random.Generator, size: float
+) -> None:
     """Draw from `size` to twice that, of either sign. Near zero a rule may magnify any rounding."""
+    if form.operands[name] == gradient.CODES:
+        memory[gradient.ScaledBytes(name).scales].fill_(size / _LEAST_CODE)
+        size = _LEAST_CODE
     signs = random.choice([-size, size], _LENGTH)
-    return torch.from_numpy(random.uniform(1, 2, _LENGTH) * signs)
+    memory[name].copy_(torch.from_numpy(random.uniform(1, 2, _LENGTH) * signs))
 
 
 def _started(form: Format, random: np.random.Generator) -> _Memory:
@@ -155,8 +164,8 @@ def _started(form: Format, random: np.random.Generator) -> _Memory:
         name: torch.zeros(_LENGTH, dtype=getattr(torch, dtype), device=_CPU)
         for name, dtype in form.operands.items()
     }
-    memory["weights"].copy_(_numbers(random, 0.5))
-    memory["gradient"].copy_(_numbers(random, 1.0))
+    _draw(form, memory, "weights", random, 0.5)
+    _draw(form, memory, "gradient", random, 1.0)
     for name, scalar in form.scalars.items():
         memory[name] = torch.full([len(_VIEWS)], scalar.start, dtype=torch.float64, device=_CPU)
     return memory
@@ -193,15 +202,11 @@ def _schedule(
         rows.append(Row(layout, number % len(_GROUPS)))
     schedule = Schedule(rows)
     (batch,) = schedule.batches
-    batch.addresses[:] = [[_address(own[name]) for name in batch.names] for own in tensors]
+    batch.addresses[:] = [[internals.address(own[name]) for name in batch.names] for own in tensors]
     batch.tensors = [own[name] for name in batch.names for own in tensors]
     schedule, _ = schedule.separated()
     schedule.configure(table)
     return schedule
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.data_ptr() if internals.is_addressable(tensor) else 0
 
 
 def _compare(form: Format, got: _Memory, expected: _Memory) -> None:
@@ -209,7 +214,7 @@ def _compare(form: Format, got: _Memory, expected: _Memory) -> None:
         outside = torch.ones(_LENGTH, dtype=torch.bool, device=_CPU)
         for view in _views(form, name):
             outside.as_strided(*view).fill_(False)
-        kept = slice(None) if name == "gradient" else outside
+        kept = slice(None) if name in gradient.GRADIENT.arrays else outside
         if _differing(got[name][kept], expected[name][kept], 0):
             raise _DisagreementError(f"it wrote where it should not, in {name}")
     exact = form.compute if form.program().phases else "float64"  # a total's terms are narrower

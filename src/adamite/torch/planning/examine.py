@@ -8,12 +8,15 @@ from torch import Tensor
 
 from adamite.engines import BatchKey, Engine, Request, eager
 from adamite.formats import Format
+from adamite.formats.gradient import GRADIENT
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.torch import state as states
 from adamite.torch import storage
 from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
+from adamite.torch.gradients.layout import ByteCheck, ByteLayout
+from adamite.torch.gradients.tensor import ByteGradient
 from adamite.torch.groups import Group
 from adamite.torch.planning import engine_selection
 from adamite.torch.planning.engine_selection import Preference
@@ -22,7 +25,7 @@ from adamite.torch.views import fits_storage, view_of
 
 
 class GradientKind(NamedTuple):
-    """What depends on whether a gradient is dense or sparse."""
+    """What depends on whether a gradient is dense, 8-bit or sparse."""
 
     format: Callable[[Format], Format]
     """The format to step in, from the one that the options call for."""
@@ -31,12 +34,17 @@ class GradientKind(NamedTuple):
     check: type[BatchCheck]
 
 
-GradientKinds: TypeAlias = Mapping[torch.layout, GradientKind]
+GradientKinds: TypeAlias = Mapping[object, GradientKind]
+"""By `kind_of` a gradient."""
+_PLAIN = GradientKind(lambda form: form, engine_selection.choose, TensorLayout, BatchCheck)
 DENSE: GradientKinds = {
-    torch.strided: GradientKind(
-        lambda form: form, engine_selection.choose, TensorLayout, BatchCheck
-    )
+    torch.strided: _PLAIN,
+    ByteGradient: _PLAIN._replace(layout=ByteLayout, check=ByteCheck),
 }
+
+
+def kind_of(grad: Tensor) -> object:
+    return ByteGradient if type(grad) is ByteGradient else grad.layout
 
 
 def usable_gradient(param: Tensor, grad: Tensor, kinds: GradientKinds = DENSE) -> Tensor:
@@ -58,6 +66,8 @@ def usable_gradient(param: Tensor, grad: Tensor, kinds: GradientKinds = DENSE) -
             f"it is {_in_words(weights)}, but its gradient is {_in_words(grad)}; "
             "call zero_grad() after replacing a parameter's data"
         )
+    if isinstance(grad, ByteGradient):
+        return grad if grad.is_whole and weights.dtype != torch.float64 else grad.clone()
     return grad.resolve_conj().resolve_neg()
 
 
@@ -75,9 +85,10 @@ def request_of(
 ) -> Request:
     """Describe a parameter to the engines. It makes no state, and raises as `examine` does."""
     form = storage.format_of(rule, param, grad, group)
-    tensors = _local_tensors(
-        param, grad, {k: entry.get(k) for k in (*form.arrays, *form.scalars)}, group
-    )
+    others = {key: entry.get(key) for key in (*form.arrays, *form.scalars)}
+    if isinstance(grad, ByteGradient):
+        form, (grad, others[GRADIENT.scales]) = form.with_8_bit_gradient, grad.stored
+    tensors = _local_tensors(param, grad, others, group)
     dense = [x for x in tensors.values() if not x.is_sparse]
     opaque = [type(x).__name__ for x in dense if not internals.is_addressable(x)]
     operands = {name: x for name, x in tensors.items() if name in form.operands}

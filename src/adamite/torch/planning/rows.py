@@ -73,7 +73,7 @@ class Rows:
         """Sum up how a parameter looks. It raises RuntimeError for a tensor that has no strides."""
         group = self.places[n].group
         options = self._options[group], group if by_group else None
-        kind = type(param), param.dtype, param.device
+        kind = type(param), type(grad), param.dtype, param.device
         return options, kind, param.shape, param.stride(), grad.stride()
 
     def guess(
@@ -106,7 +106,7 @@ class Rows:
         """Give place `n` its true layout, and return the entry that the parameter must have."""
         where, preference = self.places[n], self.outline.preference
         layout, new = examine.examine(
-            self._rule, param, grad, entry, group, preference, self.kinds[grad.layout]
+            self._rule, param, grad, entry, group, preference, self.kinds[examine.kind_of(grad)]
         )
         self.rows[n] = row = Row(layout, self._lines[where.group])
         # The check sees neither a gradient's placement nor who shares a count.

@@ -1,0 +1,96 @@
+"""Adds a gradient into the bytes that hold a parameter's sum, in one pass of an engine."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from adamite import formats
+from adamite.engines import BatchKey, Layout, Request, Row, Schedule, SettingsTable, eager
+from adamite.formats.gradient import SUM
+from adamite.torch import state as states
+from adamite.torch.compat import internals
+from adamite.torch.groups import real_name
+from adamite.torch.planning import engine_selection
+from adamite.torch.views import view_of
+from adamite.tracing.ops import BLOCK
+
+# The noise of an addition is keyed by t times this, plus the additions since that step. It is odd,
+# because only the key's low 32 bits count.
+_KEYS_APART = 1_000_003
+
+
+class Bytes(NamedTuple):
+    """The arrays of `formats.gradient.ScaledBytes`, both contiguous."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @classmethod
+    @torch.inference_mode(False)  # or they could be changed in that mode alone
+    def zeros_like(cls, x: Tensor) -> "Bytes":
+        """Under a scale of zero any code is a zero, so the codes are left as they come."""
+        blocks = *x.shape[:-1], x.shape[-1] // BLOCK
+        codes = torch.empty(x.shape, dtype=torch.int8, device=x.device)
+        return cls(codes, torch.zeros(blocks, dtype=torch.bfloat16, device=x.device))
+
+    def decoded(self, dtype: torch.dtype) -> Tensor:
+        values = self.codes.to(dtype if dtype is torch.bfloat16 else torch.float32)
+        values.unflatten(-1, (-1, BLOCK)).mul_(self.scales.unsqueeze(-1).to(values.dtype))
+        return values.to(dtype)
+
+
+class Adder:
+    """Rounds one parameter's gradients, each with new noise. It keeps no gradient alive.
+
+    The noise depends on the parameter's step count, so a resumed run repeats the unbroken one.
+    """
+
+    def __init__(self) -> None:
+        self._kept: tuple[Any, Schedule[Layout]] | None = None
+        self.restart(0, 0, "auto")
+
+    def restart(self, t: Any, seed: int, engine: str) -> None:
+        """Begin the iteration that follows step t, which may be a tensor."""
+        self._t, self._additions, self._options = t, 0, (seed, engine)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def add(self, total: Bytes, gradient: Tensor) -> None:
+        """Add a dense gradient of the same shape, on the same device."""
+        gradient = gradient.detach().resolve_neg().contiguous()
+        self._additions += 1
+        t = self._t.item() if isinstance(self._t, Tensor) and self._t.is_cpu else self._t
+        key = states.scalar(
+            t * _KEYS_APART + self._additions, eager.float64_device(gradient.device)
+        )
+        tensors = gradient, *total, key
+        looks = gradient.shape, gradient.dtype, gradient.device, self._options
+        kept, self._kept = self._kept, None
+        schedule = kept[1] if kept and kept[0] == looks else _schedule(tensors, *self._options)
+        (batch,) = schedule.batches
+        batch.addresses[0], batch.tensors = [*map(internals.address, tensors)], tensors
+        try:
+            for engine in schedule.engines:
+                engine.relocate()
+            schedule.update(1.0)
+        finally:
+            batch.tensors = ()
+        self._kept = looks, schedule
+
+
+def _schedule(tensors: tuple[Tensor, ...], seed: int, engine: str) -> Schedule[Layout]:
+    gradient = tensors[0]
+    form = formats.accumulation(real_name(gradient.dtype))
+    operands = dict(zip(form.operands, tensors, strict=False))
+    opaque = None if internals.is_addressable(gradient) else type(gradient).__name__
+    kind = engine_selection.choose(engine, Request(form, gradient.device, operands, opaque))
+    named = zip((*form.operands, *form.scalars), tensors, strict=True)
+    views = {name: view_of(x) for name, x in named if internals.is_addressable(x)}
+    layout = Layout(BatchKey(kind, form, gradient.device), views, range(gradient.dim()))
+    schedule = Schedule([Row(layout, 0)])
+    schedule.batches[0].addresses[0] = [*map(internals.address, tensors)]
+    schedule, _ = schedule.separated()
+    defaults = {name: option.default for name, option in SUM.all_options.items()}
+    schedule.configure(SettingsTable(SUM, [SUM.settings(defaults | {"seed": seed})]))
+    return schedule
