@@ -23,7 +23,7 @@ def examine(monkeypatch, capsys):
 def test_all_is_right_here(examine):
     status, text = examine()
     assert (status, text.splitlines()[-1]) == (0, "All is right.")
-    for line in ("numba +0", "kernel cache +/", "threads +[1-9]", "torch threads +on"):
+    for line in ("llvmlite +0", "kernel cache +/", "threads +[1-9]", "torch threads +on"):
         assert re.search(f"^  {line}", text, re.MULTILINE)
     assert re.search(r"[\d.]+ ms; fused takes [\d.]+ times that", text)
 

@@ -6,7 +6,7 @@ ROOT := $(CURDIR)/.venv-machines
 HERE := tests/machines/machines.mk
 MAMBA := micromamba create --quiet --yes --root-prefix $(ROOT)/mamba -c conda-forge --prefix
 INSTALL := -m pip install --quiet --root-user-action ignore
-NEEDED := numba scipy tqdm mpmath pytest
+NEEDED := llvmlite numpy scipy tqdm mpmath pytest
 WITH_TORCH := tabulate hypothesis
 
 export PYTHONPATH := $(CURDIR)/src
@@ -21,12 +21,12 @@ TORCH_TESTS := -m pytest -q -p no:cacheprovider -k "not triton" tests/machines \
 .PHONY: all arm free-threaded oldest newest
 all: arm free-threaded oldest newest
 
-# The oldest torch, NumPy, SciPy and Numba that pyproject.toml allows. This Python's `mmap` lacks
+# The oldest torch, NumPy, SciPy and llvmlite that pyproject.toml allows. This Python's `mmap` lacks
 # MADV_HUGEPAGE. This torch is PyPI's CUDA build, since conda-forge's is not to be had everywhere.
 $(ROOT)/oldest/.ready: $(HERE)
 	$(MAMBA) $(@D) python=3.11.9 pip
 	$(@D)/bin/python $(INSTALL) --no-compile $(NEEDED) $(WITH_TORCH) \
-		torch==2.11.0 numpy==2.0.0 scipy==1.13.0 numba==0.61.0
+		torch==2.11.0 numpy==2.0.0 scipy==1.13.0 llvmlite==0.44.0
 	touch $@
 
 # NumPy alone, since torch has no small build for it.

@@ -11,9 +11,9 @@ from importlib import metadata
 
 from adamite import __version__, shortcuts
 from adamite.doctor.reference import Checks
-from adamite.engines.cpu import cache, native
+from adamite.engines.cpu import cache, native, threads
 
-_PACKAGES = "numpy", "scipy", "numba", "llvmlite", "torch", "triton"
+_PACKAGES = "numpy", "scipy", "llvmlite", "torch", "triton"
 _VECTOR_FEATURES = "avx2", "avx512bw", "fma", "f16c", "neon"
 _VARIABLES = (
     *("ADAMITE_SHORTCUTS", "OMP_NUM_THREADS", "OMP_WAIT_POLICY", "CUDA_VISIBLE_DEVICES", "CC"),
@@ -80,8 +80,7 @@ def _cpu() -> str:
 
 
 def _cores() -> str:
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{usable} usable of {os.cpu_count()}"
+    return f"{threads.CORES} usable of {os.cpu_count()}"
 
 
 def _cache() -> str:

@@ -12,7 +12,7 @@ from adamite.shortcuts import require
 
 
 def checks() -> Checks:
-    yield "threads", lambda: str(threads.numba_thread_count())
+    yield "threads", lambda: str(threads.thread_count())
     yield "float64", partial(_steps, "float64", None, 2.0**-52)
     yield "float32", partial(_steps, "float32", None, 2.0**-23)
     yield "float32, 8-bit state", partial(_steps, "float32", 8, 2.0**-3)

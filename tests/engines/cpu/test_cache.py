@@ -5,24 +5,19 @@ import sys
 
 import numpy as np
 import pytest
-from numba import config
 
-from adamite.engines.cpu import native
+from adamite.engines.cpu import cache, compiler
 from tests.support import run_python
 
 
 def compiled(factor):
-    def scaled(x):
-        return factor * x
-
-    signature = native.types.int64(native.types.int64)
-    return native.compile_c_function(scaled, signature, f"times {factor}")
+    return compiler.build(lambda x: factor * x, 1)
 
 
 @pytest.fixture
 def path(monkeypatch, tmp_path):
     """Return the one file of a new cache, which holds the kernel that doubles."""
-    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     compiled(2)
     (file,) = files_in(tmp_path)
     return file
@@ -44,9 +39,17 @@ def with_a_hole(content):
     return content[:middle] + bytes(512) + content[middle + 512 :]
 
 
-def assert_compiled_again_and_replaced():
-    mended, again = compiled(2), compiled(2)
-    assert [(x.ctypes(4), x.cache_hits) for x in (mended, again)] == [(8, 0), (8, 1)]
+def assert_replaced(path, damage):
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert compiled(2).ctypes(4) == 8
+    assert path.read_bytes() == whole
+
+
+def test_a_whole_file_is_used_as_it_is(path):
+    before = path.stat()
+    assert compiled(2).ctypes(4) == 8
+    assert (path.stat().st_ino, path.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
 
 
 DAMAGE = {
@@ -61,22 +64,18 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=list(DAMAGE))
 def test_a_damaged_file(damage, path):
-    path.write_bytes(damage(path.read_bytes()))
-    assert_compiled_again_and_replaced()
+    assert_replaced(path, damage)
 
 
 def test_a_flipped_bit_anywhere(path):
     for place in (0, *np.random.default_rng(0).random(8), 1):
-        content = path.read_bytes()
-        path.write_bytes(flipped(content, round(place * (8 * len(content) - 1))))
-        assert_compiled_again_and_replaced()
+        assert_replaced(path, lambda x, place=place: flipped(x, round(place * (8 * len(x) - 1))))
 
 
 def test_another_kernels_file_in_its_place(path):
     compiled(3)
     (other,) = {*files_in(path.parent)} - {path}
-    other.replace(path)
-    assert_compiled_again_and_replaced()
+    assert_replaced(path, lambda _: other.read_bytes())
 
 
 def test_a_file_that_can_be_neither_read_nor_replaced(path):
@@ -84,6 +83,29 @@ def test_a_file_that_can_be_neither_read_nor_replaced(path):
     path.mkdir()
     assert compiled(2).ctypes(4) == 8
     assert not files_in(path.parent)
+
+
+def test_a_frozen_application_keeps_kernels_in_the_users_folder(monkeypatch, tmp_path):
+    monkeypatch.setattr(cache, "__file__", str(tmp_path / "unpacked/cache.pyc"))
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    for variable in ("XDG_CACHE_HOME", "LOCALAPPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    assert compiled(2).ctypes(4) == 8
+    assert [x.parent for x in files_in(tmp_path)] == [tmp_path / "adamite"]
+
+
+def test_every_process_asks_for_the_same_files(tmp_path):
+    """The order of a set differs between processes, and must not reach the emitted code."""
+    code = """
+        import numpy as np, adamite
+        x = np.ones(64, np.float32)
+        adamite.Adam(x, state_bits=8, cautious=True).step(x.copy())
+    """
+    found = []
+    for seed in "12":
+        run_python(code, NUMBA_CACHE_DIR=str(tmp_path), PYTHONHASHSEED=seed)
+        found.append({*files_in(tmp_path)})
+    assert found[0] == found[1] != set()
 
 
 def test_two_processes_at_once_mend_the_kernel_of_a_step(tmp_path, monkeypatch):

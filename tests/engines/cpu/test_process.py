@@ -1,20 +1,22 @@
 """Threads, forks, the FPU, a read-only install, and the machine code."""
 
+import os
 import platform
 import re
 import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
-from numba import config
+from llvmlite import binding
 
 import adamite
 from adamite.engines import cpu
-from adamite.engines.cpu import CpuEngine, kernels, passes, threads
+from adamite.engines.cpu import CpuEngine, kernels, loops, passes, threads
 from adamite.formats import choose
 from adamite.rules.adam import ADAM
 from adamite.torch import AdamW
@@ -58,9 +60,22 @@ def test_numpys_thread_count_changes_nothing(monkeypatch):
 def test_numpy_follows_the_environments_thread_limit(monkeypatch):
     monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert threads.numba_thread_count() == 1
+    assert threads.thread_count() == 1
     monkeypatch.delenv("OMP_NUM_THREADS")
-    assert threads.numba_thread_count() == config.NUMBA_NUM_THREADS
+    assert 1 <= threads.thread_count() == threads.CORES <= os.cpu_count()
+
+
+@pytest.mark.skipif(not find_spec("numba"), reason="needs Numba")
+def test_numpy_follows_numbas_count_of_threads():
+    code = """
+        from adamite.engines.cpu.threads import thread_count
+        before = thread_count()
+        import numba
+        imported = thread_count()
+        numba.set_num_threads(2)
+        print(before, imported, thread_count())
+    """
+    assert run_python(code, NUMBA_NUM_THREADS="3", OMP_NUM_THREADS="1") == "3 3 2"
 
 
 def test_concurrent_optimizers():
@@ -154,7 +169,7 @@ def test_import_is_light_and_a_read_only_install_works(tmp_path):
         import sys, numpy as np, adamite
         x = np.ones(3)
         adamite.Adam(x, lr=0.5, nonfinite="propagate").step(x)
-        heavy = {"torch", "sympy", "matplotlib", "triton"} & set(sys.modules)
+        heavy = {"torch", "sympy", "matplotlib", "triton", "scipy", "numba"} & set(sys.modules)
         print(adamite.__file__, round(x[0], 6), heavy)
     """
     home = str(tmp_path / "home")
@@ -167,7 +182,7 @@ def test_import_is_light_and_a_read_only_install_works(tmp_path):
 
 @pytest.fixture
 def uncached(monkeypatch, tmp_path):
-    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(kernels, "kernel", kernels.kernel.__wrapped__)
     monkeypatch.setattr(cpu, "_variant", cpu._variant.__wrapped__)
 
@@ -175,10 +190,18 @@ def uncached(monkeypatch, tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 @pytest.mark.usefixtures("uncached")
 @pytest.mark.parametrize(("weights", "bits"), [("float32", None), ("bfloat16", 8)])
-def test_the_kernel_is_vectorised(weights, bits):
+def test_the_kernel_is_vectorised(weights, bits, monkeypatch):
+    listings, emit_object = [], binding.TargetMachine.emit_object
+
+    def listed(machine, module):
+        listings.append(machine.emit_assembly(module.clone()))
+        return emit_object(machine, module)
+
+    monkeypatch.setattr(binding.TargetMachine, "emit_object", listed)
     options = {"state_bits": bits, "amsgrad": False, "master_weights": False}
     program = choose(ADAM, weights, weights, options).program(l2=False)
-    assembly = kernels.kernel(program)._library.get_asm_str()
+    kernels.kernel(program, None, loops.RowReader)
+    (assembly,) = listings
     assert re.search(r"sqrtps", assembly)
     assert re.search(r"divps", assembly)
 

@@ -244,7 +244,7 @@ def test_the_other_width_of_vector_gives_the_same_bits(monkeypatch):
         return snapshot(optimizer)
 
     class OtherReader(SparseReader):
-        """Its name keeps its kernel apart in the caches."""
+        """Its kernel is kept apart from the usual one."""
 
     usual = run()
     monkeypatch.setattr(passes, "_WIDTH", 48 - passes._WIDTH)

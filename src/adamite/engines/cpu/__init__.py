@@ -1,4 +1,4 @@
-"""The CPU engine: one Numba pass over a table of tensors."""
+"""The CPU engine: one compiled pass over a table of tensors."""
 
 import functools
 from array import array

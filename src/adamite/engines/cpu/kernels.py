@@ -1,4 +1,4 @@
-"""The Numba kernels: one pass over a whole table, shared among however many threads call it.
+"""The kernels: one pass over a whole table, shared among however many threads call it.
 
 The batch is cut into pieces, and each thread has a share of them. It is the same share in every
 step, so a small model stays in that core's cache. A thread that runs out helps the others. Where
@@ -6,24 +6,26 @@ the pieces begin depends only on the batch, so results do not depend on the thre
 """
 
 import functools
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from numba.extending import intrinsic
-
-from adamite.engines.cpu import loops, passes
-from adamite.engines.cpu.native import (
-    compile_c_function,
-    fetch_add,
-    floats,
-    prefetch,
-    swap_fpu_mode,
-    types,
-    words,
+from adamite.engines.cpu import compiler, passes
+from adamite.engines.cpu.control import (
+    Words,
+    bisect_right,
+    counting,
+    in_fpu_mode,
+    integer,
+    least,
+    when,
 )
-from adamite.engines.cpu.vector_ops import Code, Vector
-from adamite.engines.table import ADDRESSES, SIZE, START
+from adamite.engines.cpu.loops import CACHE_LINE, RowReader
+from adamite.engines.cpu.vector_ops import Variable, Vector
+from adamite.engines.table import SIZE, START, address_column
 from adamite.formats import Program
+from adamite.formats.phases import Phase
 
 # A job is an array of 8-byte fields. From FINISHED on they are counters, each on a cache line of
 # its own: of the pieces done, then of the pieces taken from each thread's share.
@@ -38,36 +40,6 @@ totals depend neither on the threads nor on the other rows."""
 
 _BYTES_AHEAD = 1024
 """So much of each operand of the next row is fetched early. The hardware then takes over."""
-_SIGNATURE = types.void(types.int64, types.int64, types.int64)
-# Numba passes a kernel's constants only as literals, so a pass and its reader go by a name.
-_PASSES: dict[str, tuple[Program, Any, type[loops.RowReader]]] = {}
-
-
-def _traced(emitter: Callable[..., None], *parameters: Any) -> Any:
-    """Let Numba code call an emitter of `passes` as f(a pass's name, row address, (*rest))."""
-
-    def typer(_: Any, name: Any, row: Any, rest: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            code = Code(builder)
-            address = Vector(code, arguments[1], "int64")
-            values = [
-                Vector(code, builder.extract_value(arguments[2], i), kind.name)
-                for i, kind in enumerate(parameters)
-            ]
-            program, phase, reader = _PASSES[name.literal_value]
-            emitter(reader(code, program, address), phase, *values)
-
-        return types.void(name, types.int64, types.Tuple(parameters)), emit
-
-    return intrinsic(prefer_literal=True)(typer)
-
-
-_SHARED = types.int64, types.float64, types.int64  # the arguments of `RowReader.shared`
-_update = _traced(passes.update, *_SHARED, types.int64, types.int64)
-_advance = _traced(passes.advance, *_SHARED)
-_reduce = _traced(passes.reduce, *_SHARED, types.int64, types.int64, types.int64)
-_clear = _traced(passes.clear, types.int64)
-_merge = _traced(passes.merge, types.int64, types.int64)
 
 
 def sums_needed(span: int, rows: int) -> int:
@@ -76,104 +48,167 @@ def sums_needed(span: int, rows: int) -> int:
 
 
 @functools.cache
-def kernel(
-    program: Program,
-    phase_number: int | None = None,
-    reader: type[loops.RowReader] = loops.RowReader,
-) -> Any:
-    """Compile the C function `void (int64 thread, int64, job *)` that steps a table.
+def kernel(program: Program, phase_number: int | None, reader: type[RowReader]) -> compiler.Kernel:
+    """Compile the C function of (thread, unused, job) that steps a table.
 
-    With a `phase_number` it runs that phase instead; the norm's is -1. The second integer is there
+    With a `phase_number` it runs that phase instead; the norm's is -1. The second argument is there
     to suit torch's thread pool. Any one call finishes the job, and a further one does nothing.
     """
     phase = None if phase_number is None else [*program.phases, program.norm][phase_number]
-    name = f"{program.digest}_{reader.__name__}_{phase_number}"
-    _PASSES[name] = program, phase, reader
-    writes, pooled = phase is None, phase is not None and phase.pooled
-    read = [n for n, key in enumerate(program.operands) if key in (phase or program).inputs]
-    operands, scalars = max(read) + 1, len(program.scalars) * writes
-    line_bytes, column = 8 * len(program.totals), 8 * phase.columns.start if phase else 0
-    sum_bytes = 8 * len(phase.kinds) if phase else 0
 
-    def step(thread: int, _: int, address: int) -> None:
-        job, numbers = words(address), floats(address)
-        callers_mode = swap_fpu_mode(job[FPU_MODE])
-        rows, row_bytes, pieces, threads = job[ROWS], job[ROW_BYTES], job[PIECE_COUNT], job[THREADS]
-        rows_end = rows + job[ROW_COUNT] * row_bytes
-        settings, clip = job[SETTINGS], numbers[CLIP]
-        turn = done = 0
-        while turn < threads:
-            share = (thread + turn) % threads
-            piece = share * pieces // threads + fetch_add(address + 8 * (TAKEN + LINE * share), 1)
-            if piece >= (share + 1) * pieces // threads:
-                turn += 1
-                continue
-            begin = piece * job[PIECE_SIZE]
-            end = begin + job[PIECE_SIZE]
+    def emit(thread: Vector, _: Vector, address: Vector) -> None:
+        job = Words(address)
+        with in_fpu_mode(job[FPU_MODE]):
+            if phase is None:
+                _Update(job, program, reader).run(thread)
+            else:
+                (_Pooled if phase.pooled else _ByRow)(job, program, reader, phase).run(thread)
 
-            low, high = 0, job[ROW_COUNT]  # find the last row that starts by `begin`
-            while high - low > 1:
-                middle = (low + high) >> 1
-                if words(rows + middle * row_bytes)[START] <= begin:
-                    low = middle
-                else:
-                    high = middle
+    return compiler.build(emit, 3)
 
-            at, number = rows + low * row_bytes, low
-            if pooled:
-                _clear(name, at, (job[SUMS] + piece * sum_bytes,))
-            while at < rows_end and words(at)[START] < end:
-                row = words(at)
-                first = begin - row[START] if begin > row[START] else 0
-                last = end - row[START] if end - row[START] < row[SIZE] else row[SIZE]
-                if last == row[SIZE] and at + row_bytes < rows_end:
-                    next_row, place = words(at + row_bytes), 0
-                    while place < operands + scalars:
-                        ahead, length = 0, 4 * next_row[SIZE] if place < operands else 1
-                        while ahead < length and ahead < _BYTES_AHEAD:
-                            prefetch(next_row[ADDRESSES + place] + ahead)
-                            ahead += loops.CACHE_LINE
-                        place += 1
-                totals = job[TOTALS] + number * line_bytes
-                if writes:
-                    _update(name, at, (settings, clip, totals, first, last))
-                elif pooled:
-                    sums = job[SUMS] + piece * sum_bytes
-                    _reduce(name, at, (settings, clip, totals, first, last, sums))
-                else:  # a chunk belongs to the piece in which it starts
-                    first = (first + CHUNK - 1) & -CHUNK
-                    while first < last:
-                        stop = first + CHUNK if first + CHUNK < row[SIZE] else row[SIZE]
-                        sums = job[SUMS] + ((row[START] + first) // CHUNK + number) * sum_bytes
-                        _clear(name, at, (sums,))
-                        _reduce(name, at, (settings, clip, totals, first, stop, sums))
-                        first = stop
-                at, number = at + row_bytes, number + 1
-            done += 1
 
+class _Pass(ABC):
+    """Emits one thread's part in a job. A subclass says what is done to the elements."""
+
+    def __init__(self, job: Words, program: Program, reader: type[RowReader]) -> None:
+        self.job, self.code, self.program, self._reader = job, job.code, program, reader
+        self.rows, self.pieces = job[ROW_COUNT], job[PIECE_COUNT]
+        self._table, self._row_bytes = job[ROWS], job[ROW_BYTES]
+
+    @abstractmethod
+    def take(self, piece: Vector) -> None:
+        """Work through one piece."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the job, once all its pieces are done."""
+
+    def run(self, thread: Vector) -> None:
+        code, job, threads = self.code, self.job, self.job[THREADS]
+        done = Variable(integer(code, 0))
+        with counting(thread, thread + threads) as turn:
+            share = turn % threads
+            first, end = (n * self.pieces // threads for n in (share, share + 1))
+            piece = Variable(first)
+
+            def claim() -> Any:
+                piece.set(first + job.fetch_add(TAKEN + LINE * share, 1))
+                return piece.get() < end
+
+            with code.repeat(claim):
+                self.take(piece.get())
+                done.set(done.get() + 1)
         # Whoever finishes last closes the job, so that no interrupt can come between an update
         # and its count.
-        if done > 0 and fetch_add(address + 8 * FINISHED, done) + done == pieces:
-            if pooled:
-                _clear(name, rows, (address + 8 * POOLED,))
-                piece = 0
-                while piece < pieces:
-                    _merge(name, rows, (address + 8 * POOLED, job[SUMS] + piece * sum_bytes))
-                    piece += 1
-            else:
-                at, number = rows, 0
-                while at < rows_end:
-                    row, totals = words(at), job[TOTALS] + number * line_bytes
-                    if writes:
-                        _advance(name, at, (settings, clip, totals))
-                    else:
-                        _clear(name, at, (totals + column,))
-                        first = 0
-                        while first < row[SIZE]:
-                            place = (row[START] + first) // CHUNK + number
-                            _merge(name, at, (totals + column, job[SUMS] + place * sum_bytes))
-                            first += CHUNK
-                    at, number = at + row_bytes, number + 1
-        swap_fpu_mode(callers_mode)
+        mine = done.get()
+        with when(mine > 0), when(job.fetch_add(FINISHED, mine) + mine == self.pieces):
+            self.close()
 
-    return compile_c_function(step, _SIGNATURE, name)
+    def cells(self, number: Vector) -> Words:
+        return Words(self._table + number * self._row_bytes)
+
+    def row(self, number: Vector) -> RowReader:
+        return self._reader(self.code, self.program, self.cells(number).address)
+
+    def totals(self, number: Vector) -> Vector:
+        """Give the address of a row's totals."""
+        return Words(self.job[TOTALS]).address_of(number * len(self.program.totals))
+
+    def shared(self, number: Vector) -> tuple[Vector, Vector, Vector]:
+        """Give the arguments of `RowReader.shared`."""
+        clip = self.code.read(self.job.address_of(CLIP), "float64")
+        return self.job[SETTINGS], clip, self.totals(number)
+
+    @contextmanager
+    def spans(
+        self, piece: Vector, read: Collection[str]
+    ) -> Iterator[tuple[Vector, Vector, Vector]]:
+        """Loop over the rows that a piece has part of. Give each one's number, and the part's ends.
+
+        What the pass will `read` of the next row is fetched ahead.
+        """
+        code, size = self.code, self.job[PIECE_SIZE]
+        begin = piece * size
+        first_row, end_row = (
+            bisect_right(lambda n: self.cells(n)[START], self.rows, x)
+            for x in (begin, begin + size - 1)
+        )
+        with counting(first_row - 1, end_row) as number:
+            row = self.cells(number)
+            start, length = row[START], row[SIZE]
+            first = code.where(begin > start, begin - start, 0)
+            last = least(begin + size - start, length)
+            with when((last == length) & (number + 1 < self.rows)):
+                self._prefetch(self.cells(number + 1), read)
+            yield number, first, last
+
+    def _prefetch(self, row: Words, names: Collection[str]) -> None:
+        for name in self.program.operands:
+            if name in names:
+                address = row[address_column(self.program, name)]
+                with counting(0, least(4 * row[SIZE], _BYTES_AHEAD), CACHE_LINE) as ahead:
+                    self.code.prefetch(address + ahead)
+        for name in self.program.scalars:
+            if name in names:
+                self.code.prefetch(row[address_column(self.program, name)])
+
+
+class _Update(_Pass):
+    def take(self, piece: Vector) -> None:
+        read = {*self.program.inputs, *self.program.scalars}
+        with self.spans(piece, read) as (number, first, last):
+            passes.update(self.row(number), None, *self.shared(number), first, last)
+
+    def close(self) -> None:
+        with counting(0, self.rows) as number:
+            passes.advance(self.row(number), None, *self.shared(number))
+
+
+class _Reduction(_Pass):
+    def __init__(self, job: Words, program: Program, reader: type[RowReader], phase: Phase) -> None:
+        super().__init__(job, program, reader)
+        self.phase = phase
+
+    def sums(self, place: Vector) -> Vector:
+        """Give the address of the totals of one piece or chunk."""
+        return Words(self.job[SUMS]).address_of(place * len(self.phase.kinds))
+
+
+class _Pooled(_Reduction):
+    """Reduces each piece, and then merges them all in order."""
+
+    def take(self, piece: Vector) -> None:
+        sums = self.sums(piece)
+        passes.clear(self.row(integer(self.code, 0)), self.phase, sums)
+        with self.spans(piece, self.phase.inputs) as (number, first, last):
+            passes.reduce(self.row(number), self.phase, *self.shared(number), first, last, sums)
+
+    def close(self) -> None:
+        row, totals = self.row(integer(self.code, 0)), self.job.address_of(POOLED)
+        passes.clear(row, self.phase, totals)
+        with counting(0, self.pieces) as piece:
+            passes.merge(row, self.phase, totals, self.sums(piece))
+
+
+class _ByRow(_Reduction):
+    """Reduces each chunk, which belongs to the piece in which it starts. Then merges each row's."""
+
+    def _sums_from(self, number: Vector, element: Vector) -> Vector:
+        return self.sums((self.cells(number)[START] + element) // CHUNK + number)
+
+    def take(self, piece: Vector) -> None:
+        with (
+            self.spans(piece, self.phase.inputs) as (number, first, last),
+            counting((first + (CHUNK - 1)) & -CHUNK, last, CHUNK) as start,
+        ):
+            row, sums = self.row(number), self._sums_from(number, start)
+            stop = least(start + CHUNK, row[SIZE])
+            passes.clear(row, self.phase, sums)
+            passes.reduce(row, self.phase, *self.shared(number), start, stop, sums)
+
+    def close(self) -> None:
+        with counting(0, self.rows) as number:
+            row, totals = self.row(number), self.totals(number) + 8 * self.phase.columns.start
+            passes.clear(row, self.phase, totals)
+            with counting(0, row[SIZE], CHUNK) as start:
+                passes.merge(row, self.phase, totals, self._sums_from(number, start))

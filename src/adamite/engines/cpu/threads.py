@@ -1,19 +1,17 @@
-"""Threads for the kernels where the host has none to lend.
-
-Numba's own threading layers are avoided: GNU OpenMP kills a forked child, `workqueue` aborts on
-concurrent callers, and starting either can change torch's thread count.
-"""
+"""Threads for the kernels where the host has none to lend."""
 
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numba
-
 from adamite.engines.interrupts import Call
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+"""How many this process may use."""
 
 
 class Pool(NamedTuple):
@@ -29,18 +27,19 @@ class Pool(NamedTuple):
     """
 
 
-def numba_thread_count() -> int:
+def thread_count() -> int:
     """Follow `numba.set_num_threads`, or else NUMBA_NUM_THREADS, OMP_NUM_THREADS or the cores."""
-    try:
-        numba.threading_layer()
-    except ValueError:  # not started, and asking for its thread count would start it
-        count = int(numba.config.NUMBA_NUM_THREADS)
-    else:
-        count = int(numba.get_num_threads())
-    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
-    if limit.isdecimal() and "NUMBA_NUM_THREADS" not in os.environ:
-        return max(1, min(count, int(limit)))
+    count = _limit("NUMBA_NUM_THREADS") or min(CORES, _limit("OMP_NUM_THREADS") or CORES)
+    if numba := sys.modules.get("numba"):
+        with contextlib.suppress(ValueError, AttributeError):  # or it is still being imported
+            numba.threading_layer()  # raises if its threads have not started, as the next would do
+            count = min(count, numba.get_num_threads())
     return count
+
+
+def _limit(variable: str) -> int:
+    first = os.environ.get(variable, "").partition(",")[0]
+    return int(first) if first.isdecimal() else 0
 
 
 @functools.cache
@@ -71,4 +70,4 @@ def run_on_own_threads(kernel: Any, job: int, threads: int) -> None:
 
 
 # Waking a sleeping thread through Python takes about 0.1 ms, in which one steps this many elements.
-OWN_POOL = Pool(numba_thread_count, 200_000, lambda *_: None)
+OWN_POOL = Pool(thread_count, 200_000, lambda *_: None)

@@ -6,14 +6,17 @@ step for small tensors.
 
 import ctypes
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from torch import Tensor
 from torch.nn import Parameter
 
-from adamite.engines.cpu.native import compile_c_function, prefetch, types, words
+from adamite.engines.cpu import compiler
+from adamite.engines.cpu.control import Words, attempt, bisect_right, counting, integer, least, when
+from adamite.engines.cpu.vector_ops import Variable, Vector
 from adamite.engines.memory import Footprint
 from adamite.torch.compat import internals, tensor_fields
 from adamite.torch.compat.tensor_fields import Fields
@@ -33,95 +36,124 @@ _SPEC, _TYPE, _KEYS, _KIND, _ITEMSIZE, _REACH, _ADDRESSED, _AXES, _SHAPE = range
 _BLOCK = 32
 """So many rows are fetched into the cache at a time."""
 
+_Exit: TypeAlias = Callable[[Vector], None]
 
-def _compile(fields: Fields) -> Any:
-    TYPE, LENGTH, ITEMS, IMPL, STORAGE, AXES, SIZES, STRIDES, OFFSET, KIND, KEYS = fields[:11]
-    VERSION, DATA, NBYTES, DELETER = fields[11:]
 
-    def check(job_at: int, tensors_at: int) -> int:
-        """It takes a job, and a tuple of the tensors, column after column."""
-        job, tensors, everything, row = words(job_at), words(tensors_at), 0, 0
-        whole = tensors[LENGTH] == job[_ROWS] * job[_COLUMNS]
-        while row < job[_ROWS]:
-            # After a backward pass all of this is out of the cache. A check goes from link to link
-            # and waits for each, whereas this loop is short enough for its waits to overlap.
-            fetched = 0
-            while whole and row % _BLOCK == 0 and fetched < _BLOCK * job[_COLUMNS]:
-                ahead, column = row + fetched % _BLOCK, fetched // _BLOCK
-                fetched += 1
-                if ahead < job[_ROWS]:
-                    item = words(tensors[ITEMS + column * job[_ROWS] + ahead])
-                    if item[TYPE] == job[_TENSOR] or item[TYPE] == job[_PARAMETER]:
-                        impl_at = item[IMPL]
-                        prefetch(impl_at + 8 * AXES)
-                        prefetch(impl_at + 8 * STRIDES)
-                        prefetch(impl_at + 8 * KEYS)
-                        prefetch(words(impl_at)[STORAGE] + 8 * DATA)
-                        prefetch(words(impl_at)[STORAGE] + 8 * NBYTES)
-                        if column == 1:
-                            prefetch(words(impl_at)[VERSION])
+class _Emitter:
+    """Emits the C function of a job, and of a tuple of the tensors, column after column."""
 
-            record_at, findings, column = job[_RECORDS + row], 0, 0
-            record, at = words(record_at), record_at + 8 * _TENSORS
-            addresses = words(job[_ADDRESSES] + row * job[_ROW_BYTES])
-            while whole and record_at != 0 and column < job[_COLUMNS]:
-                expected, tensor, spec = words(at), tensors[ITEMS + column * job[_ROWS] + row], 0
-                if words(tensor)[TYPE] == record[_WRAPPER]:
-                    spec = words(tensor)[record[_SPEC_AT]]
-                    tensor = words(tensor)[record[_SHARD_AT]]
-                # A DTensor's gradient may come as its bare shard.
-                if tensor == 0 or (spec != expected[_SPEC] and (column != 0 or spec != 0)):
-                    break
+    def __init__(self, fields: Fields, job: Vector, tensors: Vector) -> None:
+        self.fields, self.code = fields, job.code
+        self.job, self.tensors = Words(job), Words(tensors)
+        self.rows, self.columns = self.job[_ROWS], self.job[_COLUMNS]
+        self.whole = self.tensors[fields.length] == self.rows * self.columns
 
-                # The type says that it is a tensor, and the keys that it is a plain strided one.
-                if words(tensor)[TYPE] != expected[_TYPE]:
-                    break
-                impl, axes, axis = words(words(tensor)[IMPL]), expected[_AXES], 0
-                wrong = impl[KEYS] ^ expected[_KEYS]
-                wrong |= (impl[KIND] & 0xFFFFFFFF) ^ expected[_KIND]
-                wrong |= impl[AXES] ^ axes
-                while axis < axes:
-                    size = expected[_SHAPE + axis]
-                    wrong |= impl[SIZES + axis] ^ size
-                    wrong |= (impl[STRIDES + axis] ^ expected[_SHAPE + axes + axis]) * (size > 1)
-                    axis += 1
-                if wrong != 0 or impl[STORAGE] == 0:
-                    break
+    def check(self) -> Vector:
+        job, everything = self.job, Variable(integer(self.code, 0))
+        with counting(0, self.rows, _BLOCK) as first:
+            end = least(first + _BLOCK, self.rows)
+            with when(self.whole):
+                self._prefetch(first, end)
+            with counting(first, end) as row:
+                findings = Variable(integer(self.code, 0))
+                with when(job[_RECORDS + row] != 0):
+                    findings.set(self._check_row(row))
+                job[_RECORDS + self.rows + row] = findings.get()
+                everything.set(everything.get() | findings.get())
+        return everything.get()
 
-                data = 0
-                if expected[_REACH] != 0:
-                    storage, start = words(impl[STORAGE]), impl[OFFSET] * expected[_ITEMSIZE]
-                    if start + expected[_REACH] > storage[NBYTES]:
-                        break
-                    if expected[_ADDRESSED]:  # a lazy copy must be made real before a write
-                        if storage[DATA] == 0 or storage[DELETER] == job[_LAZY]:
-                            break
-                        data = storage[DATA] + start
+    def _item(self, row: Vector, column: Vector) -> Words:
+        return Words(self.tensors[self.fields.items + column * self.rows + row])
 
-                if column == 0 and data != 0:
-                    low, high = 0, job[_RANGES]  # as in Footprint.meetings
-                    while low < high:
-                        middle = (low + high) >> 1
-                        if words(job[_HIGHS])[middle] <= data:
-                            low = middle + 1
-                        else:
-                            high = middle
-                    if low < job[_RANGES] and words(job[_LOWS])[low] < data + expected[_REACH]:
-                        findings |= ALIASED
-                if addresses[column] != data:  # a needless write would cost other cores their copy
+    def _prefetch(self, first: Vector, end: Vector) -> None:
+        """Fetch some rows' tensors, which are out of the cache after a backward pass.
+
+        A check goes from link to link and waits for each, whereas this loop is short enough for
+        its waits to overlap.
+        """
+        fields, job, prefetch = self.fields, self.job, self.code.prefetch
+        with counting(0, self.columns) as column, counting(first, end) as row:
+            item = self._item(row, column)
+            with when((item[fields.type] == job[_TENSOR]) | (item[fields.type] == job[_PARAMETER])):
+                impl = Words(item[fields.impl])
+                for field in (fields.axes, fields.strides, fields.keys):
+                    prefetch(impl.address_of(field))
+                for field in (fields.data, fields.nbytes):
+                    prefetch(Words(impl[fields.storage]).address_of(field))
+                with when(column == 1):
+                    prefetch(impl[fields.version])
+
+    def _check_row(self, row: Vector) -> Vector:
+        code, job = self.code, self.job
+        record = Words(job[_RECORDS + row])
+        addresses = Words(job[_ADDRESSES] + row * job[_ROW_BYTES])
+        findings, at = Variable(integer(code, MISMATCH)), Variable(record.address_of(_TENSORS))
+        with attempt(code) as refuse_if:
+            refuse_if(self.whole == 0)
+            with counting(0, self.columns) as column:
+                expected = Words(at.get())
+                tensor = self._shard(self._item(row, column), record, expected, column, refuse_if)
+                data = self._address(self._impl(tensor, expected, refuse_if), expected, refuse_if)
+                with when((column == 0) & (data != 0)), self._if_protected(data, expected[_REACH]):
+                    findings.set(findings.get() | ALIASED)
+                # A needless write would cost other cores their copy.
+                with when(addresses[column] != data):
                     addresses[column] = data
-                    findings |= MOVED * (column != 0)
-                at += 8 * (_SHAPE + 2 * axes)
-                column += 1
-            if record_at != 0 and column < job[_COLUMNS]:
-                findings |= MISMATCH
-            job[_RECORDS + job[_ROWS] + row] = findings
-            everything |= findings
-            row += 1
-        return everything
+                    findings.set(code.where(column != 0, findings.get() | MOVED, findings.get()))
+                at.set(expected.address_of(_SHAPE + 2 * expected[_AXES]))
+            findings.set(findings.get() & ~MISMATCH)
+        return findings.get()
 
-    signature = types.int64(types.int64, types.int64)
-    return compile_c_function(check, signature, "_".join(map(str, fields)))
+    def _shard(
+        self, item: Words, record: Words, expected: Words, column: Vector, refuse_if: _Exit
+    ) -> Words:
+        """Give a DTensor's shard, or any other object as it is."""
+        tensor, spec = Variable(item.address), Variable(integer(self.code, 0))
+        with when(item[self.fields.type] == record[_WRAPPER]):
+            tensor.set(item[record[_SHARD_AT]])
+            spec.set(item[record[_SPEC_AT]])
+        refuse_if(tensor.get() == 0)
+        # A DTensor's gradient may come as its bare shard.
+        with when(spec.get() != expected[_SPEC]):
+            refuse_if((column != 0) | (spec.get() != 0))
+        return Words(tensor.get())
+
+    def _impl(self, tensor: Words, expected: Words, refuse_if: _Exit) -> Words:
+        """Give the TensorImpl of an object that is of the expected kind, shape and strides."""
+        fields, axes = self.fields, expected[_AXES]
+        # The type says that it is a tensor, and the keys that it is a plain strided one.
+        refuse_if(tensor[fields.type] != expected[_TYPE])
+        impl = Words(tensor[fields.impl])
+        refuse_if(impl[fields.keys] != expected[_KEYS])
+        refuse_if(impl[fields.kind] & 0xFFFFFFFF != expected[_KIND])
+        refuse_if(impl[fields.axes] != axes)
+        with counting(0, axes) as axis:
+            size, stride = expected[_SHAPE + axis], expected[_SHAPE + axes + axis]
+            refuse_if(impl[fields.sizes + axis] != size)
+            refuse_if((impl[fields.strides + axis] != stride) & (size > 1))
+        refuse_if(impl[fields.storage] == 0)
+        return impl
+
+    def _address(self, impl: Words, expected: Words, refuse_if: _Exit) -> Vector:
+        """Give the address of a tensor that fits its storage, or 0 if it is not to have one."""
+        fields, data = self.fields, Variable(integer(self.code, 0))
+        with when(expected[_REACH] != 0):
+            storage, start = Words(impl[fields.storage]), impl[fields.offset] * expected[_ITEMSIZE]
+            refuse_if(start + expected[_REACH] > storage[fields.nbytes])
+            with when(expected[_ADDRESSED] != 0):
+                refuse_if(storage[fields.data] == 0)
+                # A lazy copy must be made real before a write.
+                refuse_if(storage[fields.deleter] == self.job[_LAZY])
+                data.set(storage[fields.data] + start)
+        return data.get()
+
+    @contextmanager
+    def _if_protected(self, data: Vector, length: Vector) -> Iterator[None]:
+        """Run the block if these bytes meet the footprint, as `Footprint.meetings` would say."""
+        job = self.job
+        nearest = bisect_right(Words(job[_HIGHS]).__getitem__, job[_RANGES], data)
+        with when(nearest < job[_RANGES]), when(Words(job[_LOWS])[nearest] < data + length):
+            yield
 
 
 class Record(NamedTuple):
@@ -140,9 +172,9 @@ class Reader:
 
     def __init__(self) -> None:
         self.fields, self.lazy_deleter = tensor_fields.find()
-        self._compiled = _compile(self.fields)
+        kernel = compiler.build(lambda *given: _Emitter(self.fields, *given).check(), 2)
         # PYFUNCTYPE keeps the GIL, so that no other thread changes a tensor while it is being read.
-        self.function = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(self._compiled.address)
+        self.function = ctypes.PYFUNCTYPE(*[ctypes.c_int64] * 3)(kernel.address)
 
     def record(self, tensors: Sequence[Any]) -> Record:
         """Record a bare gradient, the weights and the state, unless some are not ordinary."""

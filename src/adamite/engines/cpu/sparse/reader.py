@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import TypeAlias
 
 from adamite.engines import table
+from adamite.engines.cpu.control import Words, least
 from adamite.engines.cpu.loops import CACHE_LINE, RowReader, Run
 from adamite.engines.cpu.sparse import sorting
 from adamite.engines.cpu.sparse.sorting import KEYS, NUMBER_BITS, STARTS, WIDTH
@@ -35,22 +36,16 @@ class SparseReader(RowReader):
     def __init__(self, code: Code, program: Program, address: Vector) -> None:
         super().__init__(code, program, address)
         self.dtypes = {**program.operands, "gradient": program.compute}
-        record = self.address_of("gradient")
-        self._record = [self._item(record, field) for field in range(sorting.RECORD)]
-
-    def _item(self, address: Vector, number: int | Vector) -> Vector:
-        return self.code.read(address + 8 * number, "int64")
-
-    def _least(self, x: Vector, y: int | Vector) -> Vector:
-        return self.code.where(x < y, x, y)
+        record = Words(self.address_of("gradient"))
+        self._record = [record[field] for field in range(sorting.RECORD)]
+        self._keys, self._starts = Words(self._record[KEYS]), Words(self._record[STARTS])
 
     def _dense(self, address: Vector, dtype: str) -> _Operand:
         return address, self.code.constant(ITEMSIZE[dtype], "int64"), ITEMSIZE[dtype]
 
     def _index(self, nth: Vector) -> Vector:
         """Read the index of the `nth` row that has entries."""
-        key = self._item(self._record[KEYS], self._item(self._record[STARTS], nth))
-        return key >> self._record[NUMBER_BITS]
+        return self._keys[self._starts[nth]] >> self._record[NUMBER_BITS]
 
     def _arrays(self, names: Iterable[str], row: Vector, column: Vector) -> dict[str, _Operand]:
         """Locate the operands other than the gradient, from one element on."""
@@ -66,7 +61,7 @@ class SparseReader(RowReader):
     def _entry(self, place: Vector, column: Vector) -> _Operand:
         """Locate the values of the entry at a place in the sorted order, from one column on."""
         record, dtype = self._record, self.program.operands["gradient"]
-        key = self._item(record[KEYS], place)
+        key = self._keys[place]
         number = key - (key >> record[NUMBER_BITS] << record[NUMBER_BITS])
         offset = (number * record[WIDTH] + column) * ITEMSIZE[dtype]
         return self._dense(record[sorting.VALUES] + offset, dtype)
@@ -78,8 +73,8 @@ class SparseReader(RowReader):
         with code.repeat(lambda: position.get() < last):
             start = position.get()
             nth, column = start // record[WIDTH], start % record[WIDTH]
-            count = self._least(self._least(record[WIDTH] - column, last - start), _LONGEST)
-            coming = self._index(self._least(nth + _AHEAD, record[sorting.TOUCHED] - 1))
+            count = least(least(record[WIDTH] - column, last - start), _LONGEST)
+            coming = self._index(least(nth + _AHEAD, record[sorting.TOUCHED] - 1))
             self._prefetch(self._arrays(names, coming, column).values(), count)
             sums, row = self._summed(nth, column, count, width), self._index(nth)
             operands = {"gradient": sums, **self._arrays(names, row, column)}
@@ -92,13 +87,13 @@ class SparseReader(RowReader):
         code, record, compute = self.code, self._record, self.program.compute
         dtype = self.program.operands["gradient"]
         sums = self._dense(code.scratch(_LONGEST * ITEMSIZE[compute]), compute)
-        first, end = self._item(record[STARTS], nth), self._item(record[STARTS], nth + 1)
+        first, end = self._starts[nth], self._starts[nth + 1]
         # A lone entry is its own sum, unless it has to be widened.
         lone = end - first == 1 if dtype == compute else code.constant(0, "bool")
         place = Variable(code.where(lone, end, first))
 
         def fetch_after(place: Vector) -> None:
-            coming = self._least(place + _AHEAD, record[sorting.LENGTH] - 1)
+            coming = least(place + _AHEAD, record[sorting.LENGTH] - 1)
             self._prefetch([self._entry(coming, column)], count)
 
         def add(addresses: dict[str, Vector], width: int) -> None:
@@ -125,7 +120,7 @@ class SparseReader(RowReader):
         def block() -> None:  # spelt out, since a loop over lines would cost a tenth of the step
             for address, _, size in operands:
                 for element in range(0, _FETCHED, CACHE_LINE // size):
-                    code.prefetch(address + self._least(count - 1, start.get() + element) * size)
+                    code.prefetch(address + least(count - 1, start.get() + element) * size)
             start.set(start.get() + _FETCHED)
 
         block()
