@@ -16,7 +16,7 @@ from llvmlite import binding
 
 import adamite
 from adamite.engines import cpu
-from adamite.engines.cpu import CpuEngine, kernels, loops, passes, threads
+from adamite.engines.cpu import CpuEngine, kernels, loops, native, passes, threads
 from adamite.formats import choose
 from adamite.rules.adam import ADAM
 from adamite.torch import AdamW
@@ -236,6 +236,13 @@ def test_a_python_that_lacks_what_only_linux_has():
         print(p.unique().item(), *np.unique(x).round(6))
     """
     assert run_python(code) == "0.5 0.5"
+
+
+def test_a_cpu_that_llvm_has_no_name_for_keeps_its_features(monkeypatch):
+    known = native.cpu_features()
+    monkeypatch.setattr(binding, "get_host_cpu_name", lambda: "generic")
+    monkeypatch.setattr(native, "cpu_name", native.cpu_name.__wrapped__)
+    assert native.cpu_features.__wrapped__() == known
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 may lack float16")

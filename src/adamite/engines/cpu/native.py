@@ -30,7 +30,8 @@ def cpu_features() -> str:
     """List the features as LLVM does, such as "+avx2,-avx512f"."""
     if (given := os.environ.get("NUMBA_CPU_FEATURES")) is not None:
         return given
-    if cpu_name() == "generic":
+    # LLVM also says "generic" of a CPU that it does not know, whose features it still can read.
+    if os.environ.get("NUMBA_CPU_NAME") == "generic":
         return ""
     try:
         features = str(binding.get_host_cpu_features().flatten())
