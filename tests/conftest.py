@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -26,3 +27,10 @@ def engine(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_layouts_from_other_tests():
+    """Some tests pretend to be on another machine, where other engines serve."""
+    if rows := sys.modules.get("adamite.torch.planning.rows"):
+        rows._seen.clear()

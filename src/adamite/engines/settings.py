@@ -12,7 +12,7 @@ from adamite.rules.options import PLAIN_NUMBERS, is_constant
 
 
 class SettingsTable:
-    """Only the rates change in place, as schedulers make them at every step."""
+    """Numbers may change in place, as long as they call for the same kernels as before."""
 
     def __init__(self, rule: Rule, groups: Sequence[Settings]) -> None:
         self.names = rule.setting_names
@@ -23,8 +23,10 @@ class SettingsTable:
         """By group and column, the settings that an engine must read afresh at each step."""
         self.plain_rates: Sequence[float] | None = None
         """The present rates, if they were last set as plain numbers."""
-        self._rate = self.names.index("lr")
-        self._rate_column: Any = self.numbers[:, self._rate].data
+        self.cells: Any = self.numbers.reshape(-1).data
+        """The same numbers in one row, which is quicker to write to."""
+        self.rate_column = self.names.index("lr")
+        self._rates: Any = self.numbers[:, self.rate_column].data
         for group, settings in enumerate(groups):
             values = [*vars(settings).values()]
             if PLAIN_NUMBERS.issuperset(map(type, values)):
@@ -32,6 +34,14 @@ class SettingsTable:
             else:
                 for column, value in enumerate(values):
                     self._set(group, column, value)
+
+    def cell(self, group: int, name: str) -> int:
+        return group * len(self.names) + self.names.index(name)
+
+    def kinds_of_tensors(self, group: int) -> tuple[Any, ...]:
+        """Say which of a group's settings are tensors, with their devices and dtypes."""
+        found = ((n, self.tensors.get((group, n))) for n in range(len(self.names)))
+        return tuple((n, x.device, x.dtype) for n, x in found if x is not None)
 
     def _set(self, group: int, column: int, value: Any) -> None:
         if is_constant(value):
@@ -43,7 +53,7 @@ class SettingsTable:
     def set_rates(self, rates: Sequence[Any]) -> None:
         self.plain_rates = None
         for group, rate in enumerate(rates):
-            self._set(group, self._rate, rate)
+            self._set(group, self.rate_column, rate)
 
     def set_plain_rates(self, rates: Sequence[float]) -> None:
         """Do as `set_rates` does for Python's own numbers, in less time."""
@@ -51,7 +61,7 @@ class SettingsTable:
         if self.tensors:  # of which some may be the last rates
             self.set_rates(rates)
         else:
-            self._rate_column[:] = array("d", rates)
+            self._rates[:] = array("d", rates)
         self.plain_rates = rates
 
     def group(self, group: int) -> dict[str, Any]:
@@ -69,5 +79,5 @@ class SettingsTable:
         """The different lines of `numbers`, with 1 for each rate. It waits for any tensors."""
         self.read_tensors()
         lines = self.numbers.copy()
-        lines[:, self._rate] = 1.0
+        lines[:, self.rate_column] = 1.0
         return frozenset(map(tuple, lines.tolist()))

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import itemgetter
+from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import torch
 from torch import Tensor
 
 from adamite.frontend import checks, options
-from adamite.frontend.options import deciding_options
-from adamite.rules.base import Rule, Settings
-from adamite.rules.options import Betas, Choice, Flag, Option, check_number
+from adamite.rules.base import Rule, Settings, cached_for_rule
+from adamite.rules.options import Betas, Choice, Flag, Option, check_number, is_constant
+from adamite.torch.compat.handoff import allowed
 from adamite.torch.protocol import Optimizer
 
 Group: TypeAlias = Mapping[str, Any]
@@ -58,6 +60,7 @@ def bare_name(name: object) -> str:
     return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
 
 
+@cached_for_rule
 def declared(rule: Rule) -> Mapping[str, Option]:
     """Give the options that every group has."""
     return {**rule.all_options, **_TORCH_FLAGS, **STORAGE, **options.NOISE, **WHOLE_OPTIONS}
@@ -77,14 +80,16 @@ def adopt_whole_options(group: dict[str, Any], present: Group) -> None:
             group[name] = present[name]
 
 
-def check_whole_options(group: Group, optimizer: Optimizer) -> None:
-    options.check(WHOLE_OPTIONS, group)
-    for name in WHOLE_OPTIONS:
-        if group[name] != (first := getattr(optimizer, name)):
-            raise ValueError(
-                f"{name} can't be set for one group: it is {first!r} in the first and "
-                f"{group[name]!r} in another. Set it in every group, or set optimizer.{name}."
-            )
+def check_whole_options(param_groups: Sequence[Group], optimizer: Optimizer) -> None:
+    for name, option in WHOLE_OPTIONS.items():
+        first = getattr(optimizer, name)
+        option.check(name, first)
+        for value in map(itemgetter(name), param_groups):
+            if value is not first and (option.check(name, value) or value != first):
+                raise ValueError(
+                    f"{name} can't be set for one group: it is {first!r} in the first and "
+                    f"{value!r} in another. Set it in every group, or set optimizer.{name}."
+                )
 
 
 def any_average(param_groups: Iterable[Group]) -> bool:
@@ -101,12 +106,6 @@ def whole_model_options(optimizer: Optimizer) -> list[str]:
     return [name for name, is_on in on.items() if is_on]
 
 
-def structural(rule: Rule) -> list[str]:
-    """List the options that choose formats, engines and noise. The rest are only numbers."""
-    own = [name for name, option in rule.options.items() if isinstance(option, Choice)]
-    return [*own, *_TORCH_FLAGS, "grad_bits", *deciding_options(rule)]
-
-
 def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:
     for name in rule.all_options:
         value = group[name]
@@ -116,20 +115,61 @@ def _tensors(rule: Rule, group: Group) -> Iterator[tuple[str, Tensor]]:
             yield from ((f"{name}[{i}]", x) for i, x in enumerate(value) if isinstance(x, Tensor))
 
 
-def settings(rule: Rule, group: Group) -> Settings:
-    """Check a group's options, all but the rate, which schedulers may take anywhere."""
-    options.check(STORAGE, group)
-    # To look at a value on an accelerator would be to wait for it.
-    at_hand = all(x.is_cpu for name, x in _tensors(rule, group) if name != "lr")
-    return checks.checked_settings(rule, group, numbers=at_hand)
+class Checked(NamedTuple):
+    """What a group's options come to, apart from the rate and those of the whole optimizer."""
+
+    settings: Settings
+    """With 0 for the rate. Groups share them, so they must not be changed."""
+    structure: tuple[Any, ...]
+    """All of them that bears on formats and engines. The rest are only numbers."""
+    is_constant: bool
+    """False if some are tensors or arrays."""
 
 
-def check(rule: Rule, group: Group) -> None:
-    """Check all of a group's options, with the exception types that torch uses."""
+@cached_for_rule
+def _own_names(rule: Rule) -> list[str]:
+    return [name for name in declared(rule) if name not in ("lr", *WHOLE_OPTIONS)]
+
+
+def checked(rule: Rule, group: Group) -> Checked:
+    """Check those options, with torch's types of exception. Equal ones are checked once."""
+    names = _own_names(rule)
+    values = tuple([tuple(x) if type(x) is list else x for x in itemgetter(*names)(group)])
+    if is_constant(values):
+        return _checked_constants(rule, values, tuple(map(type, values)))
+    return _checked(rule, values, False)
+
+
+@cached_for_rule
+def _checked_constants(rule: Rule, values: tuple[Any, ...], types: tuple[type, ...]) -> Checked:
+    """It takes the types because 1.0 equals 1, and yet is no seed."""
+    return _checked(rule, values, True)
+
+
+def _checked(rule: Rule, values: Sequence[Any], constant: bool) -> Checked:
+    group = dict(zip(_own_names(rule), values, strict=True), lr=0.0)
     for name, value in _tensors(rule, group):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}.")
-    settings(rule, group)
+    options.check(STORAGE, group)
+    # To look at a value on an accelerator would be to wait for it.
+    at_hand = all(x.is_cpu for _, x in _tensors(rule, group))
+    s = checks.checked_settings(rule, group, numbers=at_hand)
+    choices = [name for name, option in rule.options.items() if isinstance(option, Choice)]
+    flags = [*_TORCH_FLAGS, *(slot.when for slot in rule.slots if slot.when)]
+    chosen = *(group[name] for name in (*choices, *STORAGE)), *(bool(group[x]) for x in flags)
+    return Checked(s, (*chosen, rule.idle_options(group), allowed.fit_float32(vars(s))), constant)
+
+
+def settings(rule: Rule, group: Group) -> Settings:
+    """Check a group's options, all but the rate, which schedulers may take anywhere."""
+    return SimpleNamespace(**vars(checked(rule, group).settings) | {"lr": group["lr"]})
+
+
+def check(rule: Rule, group: Group) -> None:
+    """Check all of a group's options, and that its rate is a number."""
+    check_number("lr", group["lr"])
+    checked(rule, group)
 
 
 def check_rates(rates: Iterable[Any]) -> None:

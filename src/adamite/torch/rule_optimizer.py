@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim.optimizer import ParamsT
 
 from adamite.engines.description import Description
+from adamite.engines.tensor_kinds import is_plain
 from adamite.frontend import checks, locks, options, spikes
 from adamite.frontend.saved_guards import TakesSavedGuards
 from adamite.rules import Rule
@@ -51,6 +52,8 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
     """
 
     _rule: Rule
+    _members: set[int] | None = None
+    """While the constructor runs, the ids of the parameters so far."""
     _plan_type = Plan
     max_grad_norm: WholeOption[options.NormLimit] = WholeOption()
     nonfinite: WholeOption[options.Nonfinite] = WholeOption()
@@ -60,6 +63,10 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         self, params: ParamsT, rule: Rule, *, model: Module | None = None, **given: Any
     ) -> None:
         self._rule = checks.accept_rule(rule)
+        self._take_options(params, model, **given)
+
+    def _take_options(self, params: ParamsT, model: Module | None = None, **given: Any) -> None:
+        rule = self._rule
         self._set_up(params, options.with_defaults(groups.declared(rule), given, rule.name), model)
 
     def _set_up(self, params: ParamsT, given: Mapping[str, Any], model: Module | None) -> None:
@@ -67,8 +74,10 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         groups.check(self._rule, given)
         COMMON["lr"].check("lr", given["lr"])
         options.check(groups.WHOLE_OPTIONS, given)
+        self._members = set()
         # By name, because torch's Adam may be a base too, only so that `isinstance` says yes.
         torch.optim.Optimizer.__init__(self, params, dict(given))
+        del self._members
         self._start()
         self._average.start(self, model)
         self._stepper.narrower.follow(self)
@@ -128,7 +137,18 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
         if isinstance(param_group, dict):
             now = self.param_groups[0] if hasattr(self, "_stepper") and self.param_groups else {}
             groups.adopt_whole_options(param_group, {**self.defaults, **now})
-        super().add_param_group(param_group)
+        if self._members is None:
+            super().add_param_group(param_group)
+        else:  # torch would go through all the earlier groups again for each one
+            earlier, self.param_groups = self.param_groups, self.param_groups[:1]
+            try:
+                super().add_param_group(param_group)
+            finally:
+                self.param_groups = earlier
+            if not self._members.isdisjoint(ids := [*map(id, param_group["params"])]):
+                raise ValueError("some parameters appear in more than one parameter group")
+            self._members.update(ids)
+            earlier.append(param_group)
         try:
             self._check_group(len(self.param_groups) - 1)
         except Exception:
@@ -141,14 +161,17 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
 
     def _check_group(self, number: int) -> None:
         group = self.param_groups[number]
-        checks.check_spelling(group, groups.declared(self._rule))
+        checks.check_spelling(group, groups.declared(self._rule), self.defaults)
         groups.check(self._rule, group)
         groups.check_rates([group["lr"]])
-        groups.check_whole_options(group, self)
+        groups.check_whole_options([group], self)
+        served = set()
         for position, param in enumerate(group["params"]):
             try:
-                if param.requires_grad:
-                    storage.format_of(self._rule, param, None, group)
+                if param.requires_grad and (kind := (type(param), param.dtype)) not in served:
+                    form = storage.format_of(self._rule, param, None, group)
+                    if is_plain(type(param)) and not form.program().blocked:
+                        served.add(kind)
             except TypeError as error:
                 name = groups.name_of(self.param_groups, Place(number, position, 0))
                 raise ValueError(f"Can't optimize {name}: {error}.") from None

@@ -21,8 +21,8 @@ from adamite.torch.distributed import shards
 from adamite.torch.distributed.replicas import may_be_replicated
 from adamite.torch.groups import Place
 from adamite.torch.planning import capture
+from adamite.torch.planning.group_settings import GroupSettings
 from adamite.torch.planning.plan import Plan
-from adamite.torch.planning.rows import SeenLayouts
 from adamite.torch.protocol import Optimizer
 from adamite.torch.stepper import Stepper
 from adamite.torch.views import sample
@@ -69,7 +69,8 @@ class StepInBackward:
         self._hooks: dict[Tensor, RemovableHandle] = {}
         self._places: dict[Tensor, list[Place]] = {}
         self._plans: dict[Tensor, Plan] = {}
-        self._layouts = SeenLayouts()
+        self._settings = functools.cache(functools.partial(GroupSettings, rule))
+        """By the numbers of the groups that a parameter is in."""
         self._values = itemgetter(*groups.declared(rule))
         # Of the iteration in progress: who has been stepped, and with what options.
         self._stepped: set[Tensor] = set()
@@ -213,9 +214,9 @@ class StepInBackward:
         if streams.is_capturing():
             capture.check(param_groups, optimizer.state, optimizer.nonfinite)
         if param not in self._plans:
-            only = sorted({where.group for where in places})
+            settings = self._settings(tuple(sorted({where.group for where in places})))
             kind = type(self._stepper.plan)
-            self._plans[param] = kind(self._rule, lambda _: places, only, self._layouts)
+            self._plans[param] = kind(self._rule, lambda _: places, settings)
         plan = self._plans[param]
         try:
             plan.bind(optimizer, params, [len(places)])

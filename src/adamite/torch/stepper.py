@@ -95,16 +95,16 @@ class Stepper:
         only_state = (self.zero is not None or not optimizer.state) and callers.is_state_request()
         if self.average.is_on:
             self.average.begin(optimizer, _has_gradient)
-        limits = optimizer.max_grad_norm, optimizer.nonfinite
-        guarded = limits != (None, "propagate") and not only_state
+        guards = optimizer.max_grad_norm is not None, optimizer.nonfinite != "propagate"
+        guarded = True in guards and not only_state
         lists = [*map(_params, param_groups)]
         params = tuple(chain.from_iterable(lists))
         try:
             try:
                 plan.bind(optimizer, params, [*map(len, lists)])
-                if (plan.binding, limits) != self._vetted:
+                if (plan.binding, guards) != self._vetted:
                     self._vet(optimizer, params)
-                    self._vetted = plan.binding, limits
+                    self._vetted = plan.binding, guards
             except Exception:
                 if guarded:  # other ranks are waiting for this one's sum
                     norm.report_failure(shards.meshes_of(params), self.zero)

@@ -9,7 +9,7 @@ from adamite.frontend.checks.checkpoint import (
     unsaved_options,
 )
 from adamite.frontend.checks.plain import plain_group
-from adamite.frontend.checks.settings import checked_settings
+from adamite.frontend.checks.settings import check_together, checked_settings
 from adamite.frontend.checks.spelling import check_spelling
 from adamite.frontend.checks.user_rule import accept_rule
 
@@ -19,6 +19,7 @@ __all__ = [
     "accept_rule",
     "check_marks",
     "check_spelling",
+    "check_together",
     "check_version",
     "checked_settings",
     "marks",

@@ -17,13 +17,23 @@ def checked_settings(rule: Rule, given: Options, numbers: bool = True) -> Settin
     options.check(options.STORAGE, given)
     options.check(options.NOISE, given)
     _check_caution(rule, given, numbers)
-    if numbers and type(rule).check is not Rule.check:
-        rule.check(as_floats(rule.settings({**given, "lr": 0.0})))
-    if given["state_bits"]:
-        codecs = formats.state_codecs(rule, rule.slots_under(given), given["state_bits"], "float32")
-        for codec in codecs if numbers else ():
-            codec.check(as_floats(rule.settings({**given, "lr": 0.0})))
+    if numbers:
+        check_together(rule, given, as_floats(rule.settings({**given, "lr": 0.0})))
+    else:
+        _codecs(rule, given)
     return rule.settings(given)
+
+
+def check_together(rule: Rule, given: Options, s: Settings) -> None:
+    """Raise ValueError for settings that are each allowed, but not by the rule or by its codecs."""
+    rule.check(s)
+    for codec in _codecs(rule, given):
+        codec.check(s)
+
+
+def _codecs(rule: Rule, given: Options) -> list[formats.Codec]:
+    bits = given["state_bits"]
+    return formats.state_codecs(rule, rule.slots_under(given), bits, "float32") if bits else []
 
 
 def _check_caution(rule: Rule, given: Options, numbers: bool) -> None:

@@ -20,9 +20,9 @@ _ALIASES = {alias: name for name, aliases in _ELSEWHERE.items() for alias in ali
 _ALIKE = 0.85  # one wrong letter in seven
 
 
-def check_spelling(group: Options, names: Collection[str]) -> None:
+def check_spelling(group: Options, names: Collection[str], known: Collection[str] = ()) -> None:
     """Warn of each key that looks like an option's, unless it repeats that option's value."""
-    for key in group.keys() - {*names, "params", "param_names"}:
+    for key in group.keys() - {*names, *known, "params", "param_names"}:
         word = str(key).lower()
         if (meant := _meant(word, names)) not in names:
             continue

@@ -22,7 +22,7 @@ from adamite.torch.planning.binding import Active, Binding
 from adamite.torch.planning.engine_selection import Preference
 from adamite.torch.planning.group_settings import GroupSettings
 from adamite.torch.planning.revision import Revision, refuse
-from adamite.torch.planning.rows import Outline, Rows, SeenLayouts
+from adamite.torch.planning.rows import Outline, Rows
 from adamite.torch.protocol import Optimizer
 
 _gradient = attrgetter("grad")
@@ -56,7 +56,7 @@ class Plan:
     """A step calls `bind`, perhaps `sums_of_squares`, then `update`, and `release`.
 
     `places` says where the parameters that `bind` is given stand in the groups. A plan for a few
-    parameters can read `only` their groups, and share the `layouts` that other plans have seen.
+    parameters can be given `settings` that read only their groups.
     """
 
     kinds: ClassVar[examine.GradientKinds] = examine.DENSE
@@ -66,12 +66,10 @@ class Plan:
         self,
         rule: Rule,
         places: Callable[[Sequence[Group]], Sequence[Place]],
-        only: Sequence[int] | None = None,
-        layouts: SeenLayouts | None = None,
+        settings: GroupSettings | None = None,
     ) -> None:
         self._rule, self._places = rule, places
-        self._settings = GroupSettings(rule, only)
-        self._only, self._layouts = only, SeenLayouts() if layouts is None else layouts
+        self._settings = settings or GroupSettings(rule)
         self._rows: Rows | None = None
         self.binding: Binding | None = None
         self._revision: Revision | None = None
@@ -93,12 +91,11 @@ class Plan:
         if rows is None or rows.outline != (preference, sizes, reading.structures):
             outline = Outline(Preference(*preference), sizes, reading.structures)
             places = self._places(optimizer.param_groups)
-            rows = Rows(self._rule, outline, places, self._only, self._layouts, self.kinds, rows)
+            rows = Rows(self._rule, outline, places, self._settings.only, self.kinds, rows)
             self._rows, holds = rows, False
         if binding is None or not holds:
             self._meshes = None
-            by_group = bool(reading.table.tensors)
-            self._revision = Revision(optimizer, rows, active, params, gradients, by_group)
+            self._revision = Revision(optimizer, rows, active, params, gradients, reading.table)
             binding = self._revision.bind(binding)
             self.exchange = Exchange.of(self._rule, optimizer.param_groups, every, rows.places)
         binding.schedule.configure(reading.table)

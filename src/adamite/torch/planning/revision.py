@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from adamite.engines import Schedule
+from adamite.engines import Schedule, SettingsTable
 from adamite.engines.schedule import OverlapError
 from adamite.torch import groups
 from adamite.torch import state as states
@@ -37,9 +37,9 @@ class Revision:
         active: Active,
         params: Sequence[Tensor],
         gradients: Sequence[Any],
-        by_group: bool,
+        settings: SettingsTable,
     ) -> None:
-        self._param_groups, self._rows, self._by_group = optimizer.param_groups, rows, by_group
+        self._param_groups, self._rows, self._settings = optimizer.param_groups, rows, settings
         self._active, self._params, self._gradients = active, params, [*gradients]
         self._entries = [*entries_of(optimizer.state, self._params)]
         self._new: dict[int, dict[str, Any]] = {}
@@ -85,7 +85,7 @@ class Revision:
         entry = self._entries[member] = self._new.get(id(param), self._entries[member])
         if member not in self._guessed and (entry is None or isinstance(entry, dict)):
             self._guessed.add(member)
-            if layout := self._rows.guess(n, param, grad, entry or (), group, self._by_group):
+            if layout := self._rows.guess(n, param, grad, entry or (), self._settings):
                 if not entry:
                     started = states.started(param, layout.key.format, layout.scalar_device)
                     self._new[id(param)] = self._entries[member] = started
@@ -98,7 +98,7 @@ class Revision:
                 raise TypeError("its state is not a dict")
             grad = examine.usable_gradient(param, shards.local(grad), self._rows.kinds)
             self._gradients[member] = grad
-            new = self._rows.examine(n, param, grad, entry or {}, group, self._by_group)
+            new = self._rows.examine(n, param, grad, entry or {}, group, self._settings)
         except (ValueError, TypeError) as error:
             self._refuse(member, error)
         if not _is_same(entry, new):

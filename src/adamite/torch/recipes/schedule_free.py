@@ -55,6 +55,8 @@ class AdamWScheduleFree(RuleOptimizer):
         4.8
     """
 
+    _rule = schedule_free.AdamWScheduleFree()
+
     def __init__(
         self,
         params: ParamsT,
@@ -70,7 +72,7 @@ class AdamWScheduleFree(RuleOptimizer):
     ) -> None:
         given: dict[str, Any] = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         given |= {"warmup_steps": warmup_steps, "r": r, "weight_lr_power": weight_lr_power}
-        super().__init__(params, schedule_free.AdamWScheduleFree(), **given | options)
+        self._take_options(params, **given | options)
 
     def _start(self) -> None:
         super()._start()
@@ -83,7 +85,7 @@ class AdamWScheduleFree(RuleOptimizer):
         super().add_param_group(param_group)
 
     def _check_group(self, number: int) -> None:
-        if groups.any_average(self.param_groups):
+        if groups.any_average([self.param_groups[number]]):
             raise ValueError("Schedule-free AdamW evaluates an average already. Drop ema_decay.")
         super()._check_group(number)
 

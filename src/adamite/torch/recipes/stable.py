@@ -41,6 +41,8 @@ class StableAdamW(RuleOptimizer):
         4.9
     """
 
+    _rule = stable.StableAdamW()
+
     def __init__(
         self,
         params: ParamsT,
@@ -61,4 +63,4 @@ class StableAdamW(RuleOptimizer):
         highest = float(lr) if max_lr is None else max_lr
         given: dict[str, Any] = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "eps": eps}
         given |= {"decouple_lr": decouple_lr, "max_lr": highest, "master_weights": bool(kahan_sum)}
-        super().__init__(params, stable.StableAdamW(), **given | options)
+        self._take_options(params, **given | options)

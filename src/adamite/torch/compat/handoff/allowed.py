@@ -42,7 +42,7 @@ COUNTERPARTS: Mapping[type[Rule], Counterpart] = {
 # Torch's CUDA kernel rounds each β to float32 before it takes 1 - β, which is then 0 for a β within
 # 3·10⁻⁸ of 1, and gives NaN. Up to this limit, which admits 0.9999, 1 - β is within 0.05%.
 _LARGEST_BETA = 1 - 2.0**-14
-_LIMITS = {"beta1": _LARGEST_BETA, "beta2": _LARGEST_BETA} | dict.fromkeys(
+LIMITS = {"beta1": _LARGEST_BETA, "beta2": _LARGEST_BETA} | dict.fromkeys(
     ("eps", "l2", "decay"), torch.finfo(torch.float32).max
 )
 
@@ -52,7 +52,7 @@ def fit_float32(settings: Mapping[str, Any]) -> bool:
 
     Those on a device can't be read without a wait, and are never handed to torch in any case.
     """
-    for name, limit in _LIMITS.items():
+    for name, limit in LIMITS.items():
         value = settings.get(name, 0)
         if (not isinstance(value, Tensor) or value.is_cpu) and value > limit:
             return False
