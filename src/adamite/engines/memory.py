@@ -162,7 +162,9 @@ class Footprint:
 
     def __init__(self, extents: np.ndarray) -> None:
         # Sorted apart from each other, the two still tell how many ranges cover any byte.
-        self.lows, self.highs = (np.sort(side[extents[0] < extents[1]]) for side in extents)
+        edges = extents.reshape(2, -1).compress((extents[0] < extents[1]).ravel(), 1)
+        edges.sort()
+        self.lows, self.highs = edges[0], edges[1]
 
     @functools.cached_property
     def _lists(self) -> tuple[list[float], list[int]]:

@@ -3,6 +3,7 @@
 import functools
 from array import array
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,25 +16,23 @@ class SettingsTable:
     """Numbers may change in place, as long as they call for the same kernels as before."""
 
     def __init__(self, rule: Rule, groups: Sequence[Settings]) -> None:
-        self.names = rule.setting_names
-        self.numbers = np.zeros((len(groups), len(self.names)))
+        self.names = tuple(vars(groups[0])) if groups else rule.setting_names
+        self.cells = array("d", bytes(8 * len(groups) * len(self.names)))
         """A line for each group, in the order of a program's `settings`."""
-        self.address = self.numbers.ctypes.data
+        self.numbers: np.ndarray = np.ndarray((len(groups), len(self.names)), float, self.cells)
+        """The same memory, as a matrix."""
+        self.address = self.cells.buffer_info()[0]
         self.tensors: dict[tuple[int, int], Any] = {}
         """By group and column, the settings that an engine must read afresh at each step."""
         self.plain_rates: Sequence[float] | None = None
         """The present rates, if they were last set as plain numbers."""
-        self.cells: Any = self.numbers.reshape(-1).data
-        """The same numbers in one row, which is quicker to write to."""
         self.rate_column = self.names.index("lr")
-        self._rates: Any = self.numbers[:, self.rate_column].data
-        for group, settings in enumerate(groups):
-            values = [*vars(settings).values()]
-            if PLAIN_NUMBERS.issuperset(map(type, values)):
-                self.numbers[group] = values
-            else:
-                for column, value in enumerate(values):
-                    self._set(group, column, value)
+        values = [*chain.from_iterable(vars(settings).values() for settings in groups)]
+        if PLAIN_NUMBERS.issuperset(map(type, values)):
+            self.cells[:] = array("d", values)
+        else:
+            for cell, value in enumerate(values):
+                self._set(*divmod(cell, len(self.names)), value)
 
     def cell(self, group: int, name: str) -> int:
         return group * len(self.names) + self.names.index(name)
@@ -61,7 +60,7 @@ class SettingsTable:
         if self.tensors:  # of which some may be the last rates
             self.set_rates(rates)
         else:
-            self._rates[:] = array("d", rates)
+            self.cells[self.rate_column :: len(self.names)] = array("d", rates)
         self.plain_rates = rates
 
     def group(self, group: int) -> dict[str, Any]:
@@ -78,6 +77,6 @@ class SettingsTable:
     def apart_from_rates(self) -> frozenset[tuple[float, ...]]:
         """The different lines of `numbers`, with 1 for each rate. It waits for any tensors."""
         self.read_tensors()
-        lines = self.numbers.copy()
-        lines[:, self.rate_column] = 1.0
-        return frozenset(map(tuple, lines.tolist()))
+        cells, width = self.cells[:], len(self.names)
+        cells[self.rate_column :: width] = array("d", [1.0]) * len(self.numbers)
+        return frozenset(zip(*[iter(cells)] * width, strict=True))

@@ -11,6 +11,7 @@ Options: TypeAlias = Mapping[str, Any]
 """Values by the options' names, as in one of torch's parameter groups."""
 
 PLAIN_NUMBERS = {float, int}
+_USUAL_CONSTANTS = {*PLAIN_NUMBERS, bool, str, type(None)}
 
 
 class _WrongKindError(TypeError, ValueError):
@@ -200,5 +201,5 @@ def check_amount(what: str, value: Any) -> None:
 def is_constant(value: Any) -> bool:
     """False for what can be changed in place, such as a tensor or a list."""
     if isinstance(value, tuple):
-        return PLAIN_NUMBERS.issuperset(map(type, value)) or all(map(is_constant, value))
+        return all(is_constant(x) for x in value if type(x) not in _USUAL_CONSTANTS)
     return value is None or isinstance(value, int | float | str | np.generic | numbers.Number)

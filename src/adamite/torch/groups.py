@@ -1,7 +1,7 @@
 """What a parameter group's options mean, and whether they can be honoured."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple, TypeAlias, get_args
@@ -85,7 +85,10 @@ def check_whole_options(param_groups: Sequence[Group], optimizer: Optimizer) -> 
         first = getattr(optimizer, name)
         option.check(name, first)
         for value in map(itemgetter(name), param_groups):
-            if value is not first and (option.check(name, value) or value != first):
+            if value is first:
+                continue
+            option.check(name, value)
+            if value != first:
                 raise ValueError(
                     f"{name} can't be set for one group: it is {first!r} in the first and "
                     f"{value!r} in another. Set it in every group, or set optimizer.{name}."
@@ -124,30 +127,35 @@ class Checked(NamedTuple):
     """All of them that bears on formats and engines. The rest are only numbers."""
     is_constant: bool
     """False if some are tensors or arrays."""
+    served: set[tuple[type, torch.dtype]]
+    """The kinds of parameter that they are known to suit, whatever the shape."""
 
 
 @cached_for_rule
-def _own_names(rule: Rule) -> list[str]:
-    return [name for name in declared(rule) if name not in ("lr", *WHOLE_OPTIONS)]
+def _own_options(rule: Rule) -> tuple[list[str], Callable[[Group], tuple[Any, ...]]]:
+    names = [name for name in declared(rule) if name not in ("lr", *WHOLE_OPTIONS)]
+    return names, itemgetter(*names)
 
 
 def checked(rule: Rule, group: Group) -> Checked:
     """Check those options, with torch's types of exception. Equal ones are checked once."""
-    names = _own_names(rule)
-    values = tuple([tuple(x) if type(x) is list else x for x in itemgetter(*names)(group)])
+    values = _own_options(rule)[1](group)
+    types = [*map(type, values)]
+    if list in types:
+        values = tuple([tuple(x) if type(x) is list else x for x in values])
     if is_constant(values):
-        return _checked_constants(rule, values, tuple(map(type, values)))
+        return _checked_constants(rule, values, *types)
     return _checked(rule, values, False)
 
 
 @cached_for_rule
-def _checked_constants(rule: Rule, values: tuple[Any, ...], types: tuple[type, ...]) -> Checked:
+def _checked_constants(rule: Rule, values: tuple[Any, ...], *types: type) -> Checked:
     """It takes the types because 1.0 equals 1, and yet is no seed."""
     return _checked(rule, values, True)
 
 
 def _checked(rule: Rule, values: Sequence[Any], constant: bool) -> Checked:
-    group = dict(zip(_own_names(rule), values, strict=True), lr=0.0)
+    group = dict(zip(_own_options(rule)[0], values, strict=True), lr=0.0)
     for name, value in _tensors(rule, group):
         if value.numel() != 1:
             raise ValueError(f"Tensor {name} must be 1-element, not of shape {tuple(value.shape)}.")
@@ -158,7 +166,8 @@ def _checked(rule: Rule, values: Sequence[Any], constant: bool) -> Checked:
     choices = [name for name, option in rule.options.items() if isinstance(option, Choice)]
     flags = [*_TORCH_FLAGS, *(slot.when for slot in rule.slots if slot.when)]
     chosen = *(group[name] for name in (*choices, *STORAGE)), *(bool(group[x]) for x in flags)
-    return Checked(s, (*chosen, rule.idle_options(group), allowed.fit_float32(vars(s))), constant)
+    structure = *chosen, rule.idle_options(group), allowed.fit_float32(vars(s))
+    return Checked(s, structure, constant, set())
 
 
 def settings(rule: Rule, group: Group) -> Settings:

@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.optim.optimizer import ParamsT
 
 from adamite.engines.description import Description
-from adamite.engines.tensor_kinds import is_plain
+from adamite.engines.tensor_kinds import all_plain
 from adamite.frontend import checks, locks, options, spikes
 from adamite.frontend.saved_guards import TakesSavedGuards
 from adamite.rules import Rule
@@ -162,15 +162,14 @@ class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
     def _check_group(self, number: int) -> None:
         group = self.param_groups[number]
         checks.check_spelling(group, groups.declared(self._rule), self.defaults)
-        groups.check(self._rule, group)
+        served = groups.checked(self._rule, group).served
         groups.check_rates([group["lr"]])
         groups.check_whole_options([group], self)
-        served = set()
         for position, param in enumerate(group["params"]):
             try:
                 if param.requires_grad and (kind := (type(param), param.dtype)) not in served:
                     form = storage.format_of(self._rule, param, None, group)
-                    if is_plain(type(param)) and not form.program().blocked:
+                    if all_plain([param]) and not form.program().blocked:
                         served.add(kind)
             except TypeError as error:
                 name = groups.name_of(self.param_groups, Place(number, position, 0))
