@@ -1,5 +1,6 @@
 """Where an addressable tensor's elements lie in memory."""
 
+import torch
 from torch import Tensor
 
 from adamite.engines.memory import View
@@ -34,4 +35,12 @@ def fits_storage(tensor: Tensor) -> bool:
 
 def sample(tensor: Tensor) -> Tensor:
     """Copy a few hundred evenly spaced elements. The step is odd, so it meets every column."""
-    return tensor.flatten()[:: tensor.numel() // _SAMPLE | 1].clone()
+    size = tensor.numel()
+    if size < _SAMPLE or tensor.is_contiguous():
+        return tensor.flatten()[:: size // _SAMPLE | 1].clone()
+    # Flattening it would copy it whole.
+    index, coordinates = torch.arange(0, size, size // _SAMPLE | 1, device=tensor.device), []
+    for length in tensor.shape:
+        size //= length
+        coordinates.append(index // size % length)
+    return tensor[tuple(coordinates)]
