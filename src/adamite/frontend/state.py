@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from adamite import formats
 from adamite.formats import Codec, Format, average
 from adamite.formats.noise import Noise
-from adamite.rules.base import Rule, Settings, Slot, as_floats, cached_for_rule
+from adamite.rules.base import Rule, Scalar, Settings, Slot, as_floats, cached_for_rule
 from adamite.tracing.ops import Ops, Value
 
 _MASTER = formats.weight_codec("bfloat16", master=True)
@@ -28,8 +28,11 @@ class Inspector(Protocol):
     def dtype(self, key: str, value: Any, per_block: bool) -> str:
         """Give an array's real dtype, or raise ValueError if its shape is wrong."""
 
-    def number(self, value: Any) -> float | None:
-        """Give a float, or None for a value that has no data."""
+
+class ValueInspector(Inspector, Protocol):
+    """An inspector that reads the values too."""
+
+    def number(self, value: Any) -> float: ...
 
     def has_negative(self, value: Any) -> bool: ...
 
@@ -80,6 +83,11 @@ def is_started(rule: Rule, state: Collection[str]) -> bool:
 
 def stored_codecs(rule: Rule, state: Collection[str]) -> list[Codec]:
     """Find the codecs that decode a started state. Raises ValueError if its keys are not whole."""
+    return _stored_codecs(rule, known_keys(rule).intersection(state))
+
+
+@cached_for_rule
+def _stored_codecs(rule: Rule, state: frozenset[str]) -> list[Codec]:
     codecs: list[Codec] = []
     for part, optional in _parts(rule):
         found = [one for one in part if not arrays_of(one).keys().isdisjoint(state)]
@@ -112,10 +120,10 @@ def stored_arrays(rule: Rule, state: Collection[str]) -> dict[str, str]:
     return arrays_of(stored_codecs(rule, state) + _stored_average(state)) | of_weights
 
 
-def check(rule: Rule, state: Mapping[str, Any], inspector: Inspector, values: bool) -> None:
+def check_layout(rule: Rule, state: Mapping[str, Any], inspector: Inspector) -> list[Scalar]:
     """Raise ValueError unless a started state, or an average alone, is whole and fits.
 
-    With `values`, the numbers are read too, and must be ones that steps could have led to.
+    It reads no values, and gives the scalars that the state has.
     """
     codecs = _stored_average(state)
     if codecs and not is_started(rule, state):
@@ -126,19 +134,31 @@ def check(rule: Rule, state: Mapping[str, Any], inspector: Inspector, values: bo
     for scalar in scalars:
         if not inspector.is_number(state[scalar.name]):
             raise ValueError(f"{scalar.name} is not one number")
-        if values and (x := inspector.number(state[scalar.name])) is not None:
-            # As in a slot, an infinite gradient may have left a NaN in one that has no limit.
-            in_range = scalar.low <= x <= scalar.high or (math.isnan(x) and scalar.high == math.inf)
-            if not in_range or (scalar is formats.STEP_COUNT and x % 1):
-                raise ValueError(f"{scalar.name} is {x}")
     per_block = [key for codec in codecs for key in codec.per_block]
-    unsigned = {slot.name for slot in rule.slots if not slot.signed}
     for key, needed in arrays.items():
         dtype = inspector.dtype(key, state[key], key in per_block)
         if dtype not in (formats.FLOATS if needed in formats.FLOATS else (needed,)):
             raise ValueError(f"{key} can't have the dtype {dtype}")
-        if values and key in unsigned and inspector.has_negative(state[key]):
-            raise ValueError(f"{key} has negative values")
+    return scalars
+
+
+def check_scalar(scalar: Scalar, x: float) -> None:
+    """Raise ValueError unless steps could have led to this value."""
+    # As in a slot, an infinite gradient may have left a NaN in one that has no limit.
+    in_range = scalar.low <= x <= scalar.high or (math.isnan(x) and scalar.high == math.inf)
+    if not in_range or (scalar is formats.STEP_COUNT and x % 1):
+        raise ValueError(f"{scalar.name} is {x}")
+
+
+def check(rule: Rule, state: Mapping[str, Any], inspector: ValueInspector, values: bool) -> None:
+    """Check a state's layout and, with `values`, that steps could have led to its numbers."""
+    scalars = check_layout(rule, state, inspector)
+    if values:
+        for scalar in scalars:
+            check_scalar(scalar, inspector.number(state[scalar.name]))
+        for slot in rule.slots:
+            if not slot.signed and slot.name in state and inspector.has_negative(state[slot.name]):
+                raise ValueError(f"{slot.name} has negative values")
 
 
 def stale_keys(form: Format, state: Collection[str]) -> list[str]:

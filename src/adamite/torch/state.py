@@ -1,25 +1,31 @@
-"""The state of one torch parameter: making it, checking it, and changing its format."""
+"""The state of a torch parameter: making it, checking it, copying it and changing its format."""
 
 import ctypes
 import functools
 import numbers
 import sys
-from collections.abc import Collection, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product, repeat
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from adamite import formats
 from adamite.engines import eager, memory
 from adamite.engines.tensor_kinds import all_plain
 from adamite.formats import Format
 from adamite.frontend import state as shared_state
-from adamite.rules import Rule
+from adamite.rules.base import Rule, Scalar
+from adamite.torch import alike
 from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
 from adamite.torch.groups import Group, real_name
 
 State: TypeAlias = dict[str, Any]
+Columns: TypeAlias = Mapping[str, Sequence[Any]]
+"""The state of a cohort of parameters. Under each key it has a value for each of them."""
 
 CPU = torch.device("cpu")
 _ORDINARY = (Tensor, torch.nn.Parameter)
@@ -44,16 +50,17 @@ def _dtypes(weights: torch.dtype, form: Format) -> Mapping[str, torch.dtype]:
     return {k: weights if x == form.weights else getattr(torch, x) for k, x in form.arrays.items()}
 
 
-def _zeros(param: Tensor, dtype: torch.dtype, per_block: bool) -> Tensor:
+def _empty(param: Tensor, dtype: torch.dtype, per_block: bool, count: int = 1) -> list[Tensor]:
+    """Make an array of state for each of `count` parameters that look like `param`."""
+    like = param.detach()
     if per_block:
-        return shards.per_block(param.detach(), dtype)  # type: ignore[no-any-return]
-    if dtype is param.dtype and type(param) in _ORDINARY and param.nbytes < _HUGE_PAGE:
-        return torch.zeros_like(param)  # the same, sooner
-    like = param.detach() if dtype.is_complex else eager.as_real(param.detach())
-    tensor = torch.empty_like(like, dtype=dtype)
-    if tensor.nbytes >= _HUGE_PAGE:
+        first = shards.per_block(like, dtype)
+    else:
+        first = torch.empty_like(like if dtype.is_complex else eager.as_real(like), dtype=dtype)
+    tensors = [first, *map(torch.empty_like, repeat(first, count - 1))]
+    for tensor in tensors if first.nbytes >= _HUGE_PAGE else ():
         _ask_for_huge_pages(shards.local(tensor))
-    return tensor.zero_()
+    return tensors
 
 
 def _ask_for_huge_pages(tensor: Tensor) -> None:
@@ -102,15 +109,24 @@ def scalar(value: Any, device: torch.device) -> Tensor:
         tensor = value
     else:
         tensor = moved(value.detach(), device).double().reshape(())
-    if type(tensor) is Tensor and _accelerator_lacks_float64() and tensor.is_cpu:
-        return tensor.as_subclass(_HostScalar)
-    return tensor
+    return _kept_on_host(tensor) if _accelerator_lacks_float64() else tensor
 
 
-def _copy_of_scalar(value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return value
-    return value.clone() if value.is_meta else shards.local(value).item()
+def _kept_on_host(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(_HostScalar) if type(tensor) is Tensor and tensor.is_cpu else tensor
+
+
+def as_numbers(column: Sequence[Any]) -> list[float]:
+    """Read one of a cohort's scalars. Those on the meta device have no values, and give none."""
+    if isinstance(column[0], Tensor) and column[0].is_meta:
+        return []
+    return [*map(float, internals.local_tensors(column))]
+
+
+def as_tensors(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Make a 0-d tensor of each number, with memory of its own."""
+    unbind: Any = torch.unbind_copy  # whose stub says that it returns nothing
+    return [*unbind(torch.tensor(values, dtype=dtype, device=device))]
 
 
 def home_of_scalars(param: Tensor, group: Group) -> torch.device:
@@ -162,16 +178,10 @@ class _Inspector:
         needlessly_complex = value.is_complex() and not param.is_complex()
         return str(value.dtype) if needlessly_complex else real_name(value.dtype)
 
-    def number(self, value: Any) -> float | None:
-        return None if isinstance(value, Tensor) and value.is_meta else float(shards.local(value))
 
-    def has_negative(self, value: Tensor) -> bool:
-        return not value.is_meta and bool((shards.local(value).real < 0).any())
-
-
-def check(rule: Rule, param: Tensor, state: Mapping[str, Any], values: bool = False) -> None:
-    """Raise ValueError unless `state` is whole and fits. Reading `values` waits for the device."""
-    shared_state.check(rule, state, _Inspector(param), values)
+def check(rule: Rule, param: Tensor, state: Mapping[str, Any]) -> list[Scalar]:
+    """Raise ValueError unless `state` is whole and fits, and list its scalars."""
+    return shared_state.check_layout(rule, state, _Inspector(param))
 
 
 def started(
@@ -181,81 +191,153 @@ def started(
     if torch.is_inference_mode_enabled():  # what it made could be updated in that mode alone
         with torch.inference_mode(False):
             return started(param, form, scalar_device, only)
-    state = {name: scalar(x.start, scalar_device) for name, x in form.scalars.items()}
-    for key, dtype in _dtypes(param.dtype, form).items():
-        if not only or key in only:
-            state[key] = _zeros(param, dtype, key in form.per_block)
+    state, own, on_host = {}, param.dtype, _accelerator_lacks_float64()
+    for key, x in form.scalars.items():
+        number = torch.scalar_tensor(x.start, dtype=torch.float64, device=scalar_device)
+        state[key] = _kept_on_host(number) if on_host else number
+    # Most parameters are small, and one call then does what `_empty` does in several.
+    is_small = type(param) in _ORDINARY and param.nbytes < _HUGE_PAGE // 2  # state may be wider
+    for key, dtype in _dtypes(own, form).items():
+        if only and key not in only:
+            continue
+        if not is_small or key in form.per_block or (own.is_complex and dtype is not own):
+            state[key] = _empty(param, dtype, key in form.per_block)[0].zero_()
+        elif dtype is own:  # an argument costs torch a tenth of the call
+            state[key] = torch.zeros_like(param)
+        else:
+            state[key] = torch.zeros_like(param, dtype=dtype)
     return {key: state[key] for key in only} if only else state
 
 
 @torch.inference_mode(False)  # or the state could be updated in that mode alone
 def conformed(
-    param: Tensor,
-    state: Mapping[str, Any],
-    form: Format,
-    group: Group,
-    scalar_device: torch.device,
-    copy: bool = False,
+    param: Tensor, state: Mapping[str, Any], form: Format, group: Group, scalar_device: torch.device
 ) -> State:
     """Give our part of `state` in the format `form`, started if need be. `state` is left as it is.
 
-    Tensors that already fit are passed on, unless `copy`.
+    Tensors that already fit are passed on.
     """
-    if not shared_state.is_started(form.rule, state):
-        new = started(param, form, scalar_device)
-        if new.keys().isdisjoint(state):
-            return new
-        state = {**new, **state}  # it has an average alone
+    if not shared_state.is_started(form.rule, state) and form.arrays.keys().isdisjoint(state):
+        return started(param, form, scalar_device)
     check(form.rule, param, state)
-    dtypes = _dtypes(param.dtype, form)
-
-    def fits(key: str) -> bool:
-        return key in state and state[key].dtype == dtypes[key]
-
-    def taken(key: str) -> Tensor:
-        value: Tensor = state[key]
-        in_order = key not in form.per_block or value.is_contiguous()
-        if fits(key) and value.device == param.device and in_order and not copy:
-            return value
-        new = _zeros(param, dtypes[key], key in form.per_block)
-        real_shard(new).copy_(moved(real_shard(value), shards.local(new).device))
-        return new
-
-    scalars = {key: state.get(key, x.start) for key, x in form.scalars.items()}
-    slots = shared_state.arrays_of(form.state_codecs)
-    converts = not all(map(fits, slots))
-    arrays = {
-        key: taken(key)
-        if key in state and not (converts and key in slots)
-        else _zeros(param, dtypes[key], key in form.per_block)
-        for key in form.arrays
+    converted = _to_convert(param, state, form)
+    kept = {
+        key: x
+        for key, dtype in _dtypes(param.dtype, form).items()
+        if (x := state.get(key)) is not None
+        and key not in converted
+        and (x.dtype, x.device) == (dtype, param.device)
+        and (key not in form.per_block or x.is_contiguous())
     }
-    if converts:
-        settings = form.rule.settings({**group, "lr": 0.0})
-        conversion = shared_state.Conversion(form, state, settings)
-        _convert(param, state, arrays, form, conversion)
-        scalars |= conversion.new_scalars
-    if copy:
-        scalars = {key: _copy_of_scalar(value) for key, value in scalars.items()}
-    return {key: scalar(value, scalar_device) for key, value in scalars.items()} | arrays
+    new = _remade(param, {key: [x] for key, x in state.items()}, form, group, kept)
+    scalars = {key: scalar(new[key][0], scalar_device) for key in form.scalars}
+    return scalars | {key: kept[key] if key in kept else new[key][0] for key in form.arrays}
+
+
+@torch.inference_mode(False)
+def copies(
+    param: Tensor, old: Columns, form: Format, group: Group, scalar_device: torch.device
+) -> dict[str, Sequence[Tensor]]:
+    """Copy our part of the checked state of a cohort that looks like `param`, into a format."""
+    new = _remade(param, old, form, group)
+    for key in form.scalars:
+        if not (values := as_numbers(new[key])):
+            new[key] = [scalar(x.clone(), scalar_device) for x in new[key]]
+            continue
+        tensors = as_tensors(values, torch.float64, scalar_device)
+        new[key] = [*map(_kept_on_host, tensors)] if _accelerator_lacks_float64() else tensors
+    return new
+
+
+def _to_convert(param: Tensor, state: Mapping[str, Any], form: Format) -> Collection[str]:
+    """Give the keys of the rule's arrays in `form`, if a state has them in another encoding."""
+    slots, dtypes = shared_state.arrays_of(form.state_codecs), _dtypes(param.dtype, form)
+    fits = all(key in state and state[key].dtype == dtypes[key] for key in slots)
+    return () if fits or not shared_state.is_started(form.rule, state) else slots
 
 
 @torch.no_grad()
+def _remade(
+    param: Tensor, old: Columns, form: Format, group: Group, kept: Collection[str] = ()
+) -> dict[str, Sequence[Any]]:
+    """Give a cohort's scalars as they are, and new tensors for all its arrays but those `kept`."""
+    count = len(next(iter(old.values())))
+    converted = _to_convert(param, {key: column[0] for key, column in old.items()}, form)
+    new = {key: old.get(key, [x.start] * count) for key, x in form.scalars.items()}
+    for key, dtype in _dtypes(param.dtype, form).items():
+        if key in kept:
+            continue
+        make = functools.partial(_empty, param, dtype, key in form.per_block)
+        if key in converted:
+            new[key] = make(count)
+        elif key not in old:
+            new[key] = [tensor.zero_() for tensor in make(count)]
+        elif count > 1 and _can_clone(old[key][0], make(1)[0]):
+            new[key] = [*map(Tensor.clone, old[key])]
+        else:
+            _copy(tensors := make(count), old[key])
+            new[key] = tensors
+    if converted:
+        new |= _convert(param, old, {key: new[key] for key in converted}, form, group)
+    return new
+
+
+def _can_clone(source: Tensor, target: Tensor) -> bool:
+    return alike.look(source) == alike.look(target) and target.nbytes < _HUGE_PAGE
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy one of a cohort's arrays."""
+    target, source = targets[0], sources[0]
+    is_direct = all_plain([target, source]) and target.is_complex() == source.is_complex()
+    is_direct = is_direct and target.device == source.device
+    for target, source in zip(targets, sources, strict=True):
+        if is_direct:
+            target.copy_(source)
+        else:
+            real_shard(target).copy_(moved(real_shard(source), shards.local(target).device))
+
+
 def _convert(
-    param: Tensor,
-    old: Mapping[str, Any],
-    new: Mapping[str, Tensor],
-    form: Format,
-    conversion: shared_state.Conversion,
+    param: Tensor, old: Columns, new: Columns, form: Format, group: Group
+) -> dict[str, list[float]]:
+    """Encode a cohort's slots afresh in the arrays `new`, and give the new codecs' scalars."""
+    settings = form.rule.settings({**group, "lr": 0.0})
+    stored = formats.scalars_of(form.rule, shared_state.stored_codecs(form.rule, old))
+    numbers = [*zip(*(map(float, old[scalar.name]) for scalar in stored), strict=True)]
+    scalars: dict[str, list[float]] = defaultdict(lambda: [0.0] * len(numbers))
+    for cohort in alike.cohorts(range(len(numbers)), numbers):
+        first = {key: column[cohort[0]] for key, column in old.items()}
+        conversion = shared_state.Conversion(form, first, settings)
+        if conversion.whole and shards.is_sharded(param):
+            raise ValueError(
+                "this format has a total over the tensor, so shards can't be converted"
+            )
+        for stack in [[n] for n in cohort] if conversion.whole else alike.stacks(cohort, param):
+            sources = {key: [shards.local(old[key][n]) for n in stack] for key in conversion.reads}
+            targets = {key: [shards.local(column[n]) for n in stack] for key, column in new.items()}
+            _convert_stack(param, sources, targets, form, conversion)
+            for (name, value), n in product(conversion.new_scalars.items(), stack):
+                scalars[name][n] = value
+    return scalars
+
+
+def _convert_stack(
+    param: Tensor, old: Columns, new: Columns, form: Format, conversion: shared_state.Conversion
 ) -> None:
-    if conversion.whole and shards.is_sharded(param):
-        raise ValueError("this format has a total over the tensor, so shards can't be converted")
-    tensors = {"weights": shards.local(param)} | {
-        f"new {k}": shards.local(x) for k, x in new.items()
-    }
-    tensors |= {key: moved(shards.local(old[key]), param.device) for key in conversion.reads}
+    weights, count = shards.local(param), len(next(iter(new.values())))
+    size, order = eager.as_real(weights).numel() or 1, alike.stacked_order(order_of(param), count)
+    results = {key: alike.stacked(column) for key, column in new.items()}
+    tensors = {"weights": weights if count == 1 else weights.expand(count, *weights.shape)}
+    tensors |= {f"new {key}": x for key, x in results.items()}
+    tensors |= {key: moved(alike.stacked(column), param.device) for key, column in old.items()}
     limit = sys.maxsize if conversion.whole else None
-    for index, piece in eager.pieces(tensors, order_of(param), True, conversion.blocked, limit):
-        stored = {key: eager.widen(piece[key], form.compute) for key in conversion.reads}
+    for index, piece in eager.pieces(tensors, order, True, conversion.blocked, limit):
+        assert index is not None
+        stored = {key: eager.widen(piece[key], form.compute) for key in old}
+        if count > 1:  # so that each parameter gets the noise that it would alone
+            index = index % size
         for key, value in conversion(eager.OPS, stored, index).items():
             piece[f"new {key}"].copy_(value)
+    for key, result in results.items() if count > 1 else ():
+        _copy(new[key], result.unbind())

@@ -11,7 +11,6 @@ from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.rules.base import Ratio
 from adamite.torch import groups
-from adamite.torch import state as states
 from adamite.torch.compat import internals
 from adamite.torch.distributed import shards
 from adamite.torch.groups import Group
@@ -98,7 +97,9 @@ def read_group(
     Raises ValueError unless it is of an optimizer that the rule can go on from. `ours` is the
     group that it is loaded into.
     """
-    held = {key for entry in entries.values() for key in _unwrapped(entry)}
+    held = {key for entry in entries.values() if isinstance(entry, Mapping) for key in entry}
+    if _BNB_WRAPPER in held:
+        held = {key for entry in entries.values() for key in _unwrapped(entry)}
     source = _source(rule, saved.keys() | held)
     if not _is_torchs(saved):
         understood = {*ours, *groups.declared(rule), *source.own_keys, *_TORCH_KEYS}
@@ -162,7 +163,7 @@ def _listed(keys: Collection[Any]) -> str:
     return ", ".join(sorted(map(str, keys)))
 
 
-def _unwrapped(entry: Any) -> Mapping[str, Any]:
+def _unwrapped(entry: Any) -> dict[str, Any]:
     return {**entry, **entry.get(_BNB_WRAPPER, {})} if isinstance(entry, Mapping) else {}
 
 
@@ -183,9 +184,7 @@ def _with_counts(entries: Mapping[Any, Any], start: Any) -> dict[Any, Any]:
     return {**entries, **{key: {**entry, "step": total} for key, entry in started.items()}}
 
 
-def read_entry(
-    rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group
-) -> Mapping[str, Any]:
+def read_entry(rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group) -> dict[str, Any]:
     """Give one parameter's state. Raises ValueError for what the rule could not go on from."""
     saved = _unwrapped(saved)
     if "state1" in saved and rule.ratio is not None and rule.ratio.squared:
@@ -195,7 +194,7 @@ def read_entry(
         raise ValueError(f"it holds {', '.join(arrays)}, and none of {rule.name}'s state")
     for slot in rule.slots:
         if slot.name in arrays:
-            _check_values(slot.name, shards.local(saved[slot.name]), shards.local(param))
+            _check_class(slot.name, shards.local(saved[slot.name]), shards.local(param))
         elif arrays and slot.when and group[slot.when]:
             raise ValueError(
                 f"it was saved with {slot.when}=True, and lacks {slot.name}. A distributed "
@@ -204,14 +203,12 @@ def read_entry(
     return saved
 
 
-def _check_values(key: str, values: Tensor, weights: Tensor) -> None:
+def _check_class(key: str, values: Tensor, weights: Tensor) -> None:
     if internals.dispatches(values) and type(values) is not type(weights):
         raise ValueError(
             f"{key} is a {type(values).__name__} of {type(values).__module__}, which adamite "
             "can't read. Replace it by a plain tensor, such as its dequantize()"
         )
-    if not values.is_meta and not states.real_shard(values).isfinite().all():
-        raise ValueError(f"{key} holds a NaN or an infinity")
 
 
 def _from_bitsandbytes(

@@ -14,17 +14,20 @@ def saved_keys(ours: Sequence[Group], theirs: Sequence[Group]) -> list[list[Any]
             f"The state dict has parameter groups of the sizes {sizes[0]}, and this optimizer's "
             f"are {sizes[1]}. Nothing was changed."
         )
-    places = {
-        name: (n, i) for n, group in enumerate(theirs) for i, name in enumerate(_names(group))
-    }
-    keys = []
-    for number, (own, saved) in enumerate(zip(ours, theirs, strict=True)):
-        names, saved_names = _names(own), _names(saved)
-        if sorted(names) == sorted(saved_names) and names != saved_names:
-            keys.append([saved["params"][saved_names.index(name)] for name in names])
+    keys = [list(group["params"]) for group in theirs]
+    if [x.get("param_names") for x in ours] == [x.get("param_names") for x in theirs]:
+        return keys
+    saved_names = [*map(_names, theirs)]
+    places = {name: (n, i) for n, names in enumerate(saved_names) for i, name in enumerate(names)}
+    for number, names in enumerate(map(_names, ours)):
+        if names == saved_names[number]:
+            continue
+        if sorted(names) == sorted(saved_names[number]):
+            by_name = dict(zip(saved_names[number], keys[number], strict=True))
+            keys[number] = [by_name[name] for name in names]
             continue
         # Otherwise they go by position, as in torch, so that a parameter may be renamed.
-        for position, name in enumerate(names if names != saved_names else ()):
+        for position, name in enumerate(names):
             if places.get(name, (number, position)) != (number, position):
                 raise ValueError(
                     f"The parameter {name!r} is in group {number} at position {position}, and in "
@@ -32,7 +35,6 @@ def saved_keys(ours: Sequence[Group], theirs: Sequence[Group]) -> list[list[Any]
                     f"{places[name][1]}. Give the groups the parameters that they had, or delete "
                     "the saved param_names to load by position. Nothing was changed."
                 )
-        keys.append(list(saved["params"]))
     return keys
 
 

@@ -1,33 +1,24 @@
 """Reads a checkpoint: it matches, translates, checks and copies, and changes nothing."""
 
-import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn.parameter import is_lazy
-
-from adamite.formats import average
 from adamite.frontend import checks, options
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
-from adamite.rules.base import as_floats
-from adamite.torch import groups, storage
-from adamite.torch import state as states
+from adamite.torch import alike, groups
 from adamite.torch.average.keeper import is_buffer_key
 from adamite.torch.average.saving import NAMES
-from adamite.torch.checkpoint import foreign, matching, transport
-from adamite.torch.distributed import shards
-from adamite.torch.groups import Group
+from adamite.torch.checkpoint import entries, foreign, matching, transport
+from adamite.torch.groups import Group, Place
 from adamite.torch.protocol import Optimizer
 
 
 def saved_guards(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
     """Give the guards that a checkpoint had on. Another library's keys may mean other things."""
     first: Group = next(iter(saved.get("param_groups", ())), {})
-    group = _unpacked(rule, first)
+    (group,) = _unpacked(rule, [first])
     return {name: group[name] for name in options.GUARD if name in group and _is_ours(group)}
 
 
@@ -45,7 +36,7 @@ def read(
     param_groups = optimizer.param_groups
     keys = matching.saved_keys(param_groups, saved["param_groups"])
     claimed, unclaimed = _claimed(rule, saved["state"], keys)
-    theirs = [_unpacked(rule, group) for group in saved["param_groups"]]
+    theirs = _unpacked(rule, saved["param_groups"])
     merged = []
     for number, group in enumerate(theirs):
         ours = {**groups.completed(param_groups[number], optimizer), **guards}
@@ -55,20 +46,12 @@ def read(
         else:
             group, claimed[number] = foreign.read_group(rule, group, claimed[number], ours)
         merged.append(_merged(rule, optimizer, ours, group))
-    state: dict[Any, Any] = {}
-    for param, where in groups.places(param_groups):
-        if where.position not in claimed[where.group]:
-            continue
-        group, is_ours = merged[where.group], _is_ours(theirs[where.group])
-        try:
-            entry = _translated(rule, param, claimed[where.group][where.position], group, is_ours)
-            state[param] = _copied(rule, param, entry, group)
-            _check_consistent(rule, param, entry, group, is_ours)
-        except (ValueError, TypeError) as error:
-            raise ValueError(
-                f"The saved state of {groups.name_of(param_groups, where)} does not fit: {error}. "
-                "Nothing was changed."
-            ) from None
+    firsts = alike.first_alike(rule, merged)
+    for number in dict.fromkeys(firsts):
+        groups.check(rule, merged[number])
+    groups.check_rates(group["lr"] for group in merged)
+    kinds = [*zip(firsts, map(_is_ours, theirs), strict=True)]
+    state = _state(rule, param_groups, claimed, merged, kinds)
     return {"state": state | unclaimed, "param_groups": merged}
 
 
@@ -76,8 +59,9 @@ def _is_ours(group: Group) -> bool:
     return "format_version" in group
 
 
-def _unpacked(rule: Rule, group: Group) -> dict[str, Any]:
-    return transport.unpacked(group, {*groups.declared(rule), *checks.marks(rule), "rule_name"})
+def _unpacked(rule: Rule, saved: Sequence[Group]) -> list[dict[str, Any]]:
+    ours = {*groups.declared(rule), *checks.marks(rule), "rule_name"}
+    return [transport.unpacked(group, ours) for group in saved]
 
 
 def _claimed(
@@ -86,10 +70,10 @@ def _claimed(
     """Give each group's saved entries by position, and what the user keeps in the state beside."""
     rest = dict(state)
     claimed: list[dict[int, Any]] = [{} for _ in keys]
-    for entries, group_keys in zip(claimed, keys, strict=True):
+    for some, group_keys in zip(claimed, keys, strict=True):
         for position, key in enumerate(group_keys):
             if key in rest or (key := str(key)) in rest:  # JSON turns keys into text
-                entries[position] = rest.pop(key)
+                some[position] = rest.pop(key)
     for key, entry in rest.items():
         if isinstance(entry, Mapping) and shared_state.is_started(rule, entry):
             raise ValueError(
@@ -99,9 +83,9 @@ def _claimed(
     return claimed, rest
 
 
-def _check_all_read(rule: Rule, listed: Sequence[str], entries: Mapping[int, Any]) -> None:
+def _check_all_read(rule: Rule, listed: Sequence[str], saved: Mapping[int, Any]) -> None:
     """Refuse a distributed checkpoint of which some of the `listed` keys were left in the file."""
-    held = {str(key) for entry in entries.values() for key in entry} if listed else set()
+    held = {str(key) for entry in saved.values() for key in entry} if listed else set()
     unread = {*listed} - held - {key.removesuffix(transport.WIDENED) for key in held}
     if not held or not unread:
         return
@@ -124,87 +108,39 @@ def _merged(rule: Rule, optimizer: Optimizer, ours: Group, theirs: Group) -> dic
     group |= {key: ours[key] for key in kept if key in ours}
     for key in (checks.AVERAGE_MARK, NAMES):
         group.pop(key, None)
-    groups.check(rule, group)
-    groups.check_rates([group["lr"]])
     return group
 
 
-def _translated(
-    rule: Rule, param: Tensor, saved: Any, group: Group, is_ours: bool
-) -> Mapping[str, Any]:
-    """Give one parameter's saved state under our keys."""
-    if not isinstance(saved, Mapping):
-        raise TypeError("it is not a dict")
-    saved = transport.received(rule, saved)
-    return (
-        saved | average.missing_scalars(saved)
-        if is_ours
-        else foreign.read_entry(rule, param, saved, group)
-    )
+def _state(
+    rule: Rule,
+    param_groups: Sequence[Group],
+    claimed: Sequence[Mapping[int, Any]],
+    merged: Sequence[Group],
+    kinds: Sequence[tuple[int, bool]],
+) -> dict[Any, Any]:
+    """Load the `claimed` entries a cohort at a time, and give them in the parameters' order.
 
+    `kinds` has for each group the number of one that is alike, and whether adamite saved it.
+    """
+    places = [(number, position) for number, some in enumerate(claimed) for position in some]
+    params = [param_groups[number]["params"][position] for number, position in places]
+    saved = [entry for some in claimed for entry in some.values()]
 
-def _copied(rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group) -> Any:
-    # A lazy module's parameter has no shape yet, so its state is checked at the first step.
-    ours = () if is_lazy(param) else shared_state.known_keys(rule)
-    others = {
-        key: states.moved(value.detach(), param.device).clone()
-        if isinstance(value, Tensor)
-        else copy.deepcopy(value)
-        for key, value in saved.items()
-        if key not in ours
-    }
-    if saved.keys().isdisjoint(ours):
-        return others
-    saved = dict(saved)
-    for key in shared_state.WEIGHT_ARRAYS:
-        if isinstance(saved.get(key), Tensor) and saved[key].is_floating_point():
-            del saved[key]  # it has been through torch's loader, whose cast spoilt it
-    states.check(rule, param, saved, values=True)
-    slots = shared_state.stored_slots(rule, saved) if shared_state.is_started(rule, saved) else ()
-    form = storage.format_of(rule, param, None, group, slots)
-    device = states.home_of_scalars(param, group)
-    return states.conformed(param, saved, form, group, device, copy=True) | others
+    def load(cohort: list[int]) -> list[Any]:
+        number, position = places[cohort[0]]
+        some, is_ours = [saved[n] for n in cohort], kinds[number][1]
+        try:
+            return entries.loaded(rule, params[cohort[0]], some, merged[number], is_ours)
+        except (ValueError, TypeError) as error:
+            if len(cohort) == 1:
+                name = groups.name_of(param_groups, Place(number, position, 0))
+                raise ValueError(
+                    f"The saved state of {name} does not fit: {error}. Nothing was changed."
+                ) from None
+        return [entry for n in cohort for entry in load([n])]  # to learn which is at fault
 
-
-def _check_consistent(
-    rule: Rule, param: Tensor, saved: Mapping[str, Any], group: Group, is_ours: bool
-) -> None:
-    """Refuse state that contradicts itself. Where the user made ours so, it opens and warns."""
-    if is_lazy(param) or not shared_state.is_started(rule, saved):
-        return
-    if cause := _uncounted(rule, saved) or _lost_v(rule, saved, group):
-        half = rule.ratio and getattr(saved.get(rule.ratio.v), "dtype", None) == torch.float16
-        if half or not is_ours:
-            raise ValueError(cause)
-        warnings.warn(f"In the checkpoint, {cause}.", stacklevel=1)
-
-
-def _uncounted(rule: Rule, saved: Mapping[str, Any]) -> str | None:
-    """Tell of moments beside t = 0, which the bias correction would blow up or shrink."""
-    t = saved["step"]
-    if (isinstance(t, Tensor) and t.is_meta) or float(shards.local(t)):
-        return None
-    for key in shared_state.arrays_of(shared_state.stored_codecs(rule, saved)):
-        if not saved[key].is_meta and states.real_shard(saved[key]).any():
-            return f"step is 0, and yet {key} is not. Set step to the number of steps taken"
-    return None
-
-
-def _lost_v(rule: Rule, saved: Mapping[str, Any], group: Group) -> str | None:
-    """Tell of a v that has been through float16, which holds neither a small square nor a large."""
-    ratio = rule.ratio
-    if ratio is None or ratio.v not in saved or saved[ratio.v].is_meta:
-        return None
-    m, v = (states.real_shard(saved[key]) for key in (ratio.m, ratio.v))
-    if v.dtype == torch.float16 and v.isinf().any():
-        return f"{ratio.v} has overflowed float16, so some weights would never move"
-    if v.all():
-        return None
-    s = as_floats(rule.settings(group))
-    # Where v is 0, ε alone divides m. With no ε, such an element rests.
-    if getattr(s, "eps", 0) and ((v == 0) & (m.abs() > ratio.limit(s) * s.eps)).any():
-        return (
-            f"{ratio.v} is 0 where {ratio.m} is not, as happens in float16, so the next step could "
-            f"be huge. Keep it out of float16, or set {ratio.m} to 0 there"
-        )
-    return None
+    looks = map(alike.look_of_parameter, params), map(alike.look_of_state, saved)
+    new: dict[int, Any] = dict.fromkeys(range(len(params)))
+    for cohort in alike.cohorts(new, zip((kinds[n] for n, _ in places), *looks, strict=True)):
+        new.update(zip(cohort, load(cohort), strict=True))
+    return dict(zip(params, new.values(), strict=True))

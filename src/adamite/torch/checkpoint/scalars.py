@@ -1,6 +1,6 @@
 """A parameter's scalars in a checkpoint, which has no float64 tensor: some devices have none."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,10 @@ from adamite.torch import state as states
 _LAST_FLOAT32_COUNT = 2**24
 
 
-def count(t: float) -> Tensor | int:
-    """Give t as torch keeps it, in a float32, or as Python's int where that would not be exact."""
-    if t > _LAST_FLOAT32_COUNT:
-        return int(t)
-    return torch.scalar_tensor(t, dtype=torch.float32, device=states.CPU)
+def counts(ts: Sequence[float]) -> list[Tensor | int]:
+    """Give each t as torch keeps it, in a float32, or as an int where that would not be exact."""
+    tensors = states.as_tensors(ts, torch.float32, states.CPU)
+    return [int(t) if t > _LAST_FLOAT32_COUNT else x for t, x in zip(ts, tensors, strict=True)]
 
 
 @cached_for_rule
@@ -33,19 +32,22 @@ def _names(rule: Rule) -> tuple[str, ...]:
     )
 
 
-def portable(
-    rule: Rule, state: Mapping[Any, Any], count: Callable[[float], Any] = count
-) -> dict[Any, Any]:
-    """Give the state with t as a `count`, and every other scalar as Python's float."""
-    names, saved = _names(rule), dict(state)
-    for key, entry in state.items():
-        if not isinstance(entry, dict):
-            continue
-        saved[key] = entry = dict(entry)
-        for name in names:
-            if isinstance(x := entry.get(name), Tensor) and x.numel() == 1 and not x.is_meta:
-                entry[name] = count(x.item()) if name == "step" else x.item()
+def portable(rule: Rule, state: Mapping[Any, Any], whole: bool = False) -> dict[Any, Any]:
+    """Give the state with Python's floats for scalars, but t as `counts` or a `whole` number."""
+    saved = {key: dict(x) if isinstance(x, dict) else x for key, x in state.items()}
+    entries = [x for x in saved.values() if isinstance(x, dict)]
+    for name in set[Any]().union(*entries).intersection(_names(rule)):
+        holders = [entry for entry in entries if _is_readable(entry.get(name))]
+        values = [entry[name].item() for entry in holders]
+        if name == "step":
+            values = [*map(int, values)] if whole else counts(values)
+        for entry, value in zip(holders, values, strict=True):
+            entry[name] = value
     return saved
+
+
+def _is_readable(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta
 
 
 def restore(rule: Rule, state: Mapping[Any, Any]) -> None:

@@ -1,5 +1,6 @@
 """Writes our checkpoints, and torch's plain ones."""
 
+import functools
 import inspect
 import warnings
 from collections.abc import Collection, Mapping, Sequence
@@ -22,21 +23,29 @@ from adamite.torch.compat import callers, fsdp
 from adamite.torch.groups import Group
 from adamite.torch.protocol import Optimizer
 
+_PLAIN = {bool, int, float, str, type(None)}
+
 
 def extras_of(kind: type, rule: Rule) -> dict[str, Any]:
     """Give the defaults of the options that `kind` has and its class in torch lacks."""
     peers = [base for base in kind.__mro__ if base.__module__.startswith("torch.optim.")]
-    has = {name for peer in peers for name in inspect.signature(peer).parameters}
+    has = {name for peer in peers for name in _parameters(peer)}
     declared = groups.declared(rule).items() if "lr" in has else ()
     return {name: option.default for name, option in declared if name not in has}
 
 
+@functools.cache
+def _parameters(peer: type) -> list[str]:
+    return [*inspect.signature(peer).parameters]
+
+
 def without_strays(optimizer: Any) -> Any:
     """Give the optimizer, or a stand-in without the state of parameters that left its groups."""
-    members, state = {param for param, _ in groups.places(optimizer.param_groups)}, optimizer.state
-    kept = {k: x for k, x in state.items() if k in members or not isinstance(k, torch.Tensor)}
-    if len(kept) == len(state):
+    members = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    state = optimizer.state
+    if members.issuperset(id(key) for key in state if isinstance(key, torch.Tensor)):
         return optimizer
+    kept = {k: x for k, x in state.items() if id(k) in members or not isinstance(k, torch.Tensor)}
     if any(entry for key, entry in state.items() if key not in kept):
         warnings.warn(
             "optimizer.state holds state for a parameter that is in no group, which is not "
@@ -80,11 +89,11 @@ def written(
             state = transport.in_bytes(rule, state)
         if not distributed or callers.is_full_state_dict():
             # Given a float32 t, torch's SparseAdam would correct the bias in float32.
-            count = int if isinstance(optimizer, torch.optim.SparseAdam) else scalars.count
-            state = scalars.portable(rule, state, count)
-    stored = []
+            state = scalars.portable(rule, state, isinstance(optimizer, torch.optim.SparseAdam))
+    stored, declared = [], groups.declared(rule)
     for group, live in zip(saved["param_groups"], param_groups, strict=True):
-        group = checks.plain_group(group, groups.declared(rule)) | checks.marks(rule, group)
+        unusual = {k: x for k, x in group.items() if type(x) not in _PLAIN and k != "params"}
+        group = group | checks.plain_group(unusual, declared) | checks.marks(rule, group)
         if extras and any(param.dtype == torch.float16 for param in live["params"]):
             group = transport.safe_in_float16(group)
         if not distributed:
@@ -158,9 +167,11 @@ def for_torch(
         storage = {"state_bits": bits, "master_weights": False, "ema_decay": None}
         group, name = {**param_groups[where.group], **storage}, groups.real_name(param.dtype)
         form = formats.choose(rule, name, name, group, shared_state.stored_slots(rule, old))
-        new = states.conformed(param, old, form, group, states.CPU, copy=True)
+        states.check(rule, param, old)
+        columns = states.copies(param, {k: [x] for k, x in old.items()}, form, group, states.CPU)
+        new: dict[str, Any] = {k: x for k, (x,) in columns.items()}
         new |= {x.name: new[x.name].float() for x in rule.scalars}  # as torch keeps them
-        new["step"] = scalars.count(new["step"].item())
+        (new["step"],) = scalars.counts([new["step"].item()])
         state[key] = new | {k: v for k, v in old.items() if k not in known and not is_buffer_key(k)}
     if any(param.dtype == torch.float16 for param, _ in groups.places(param_groups)):
         warnings.warn(
