@@ -1,6 +1,6 @@
 """`describe()` for tensors: what the next step would do, found without taking it."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ from adamite.engines import Engine, Request
 from adamite.engines.description import Description, Member, layout_reasons, title_of
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
-from adamite.torch import groups, storage
+from adamite.torch import alike, groups, storage
 from adamite.torch import state as states
-from adamite.torch.compat import tensor_fields, threads
+from adamite.torch.compat import internals, tensor_fields, threads
 from adamite.torch.compat.check_self_test import READER
 from adamite.torch.distributed import shards
 from adamite.torch.groups import Group, Place
@@ -22,7 +22,7 @@ from adamite.torch.planning.engine_selection import Preference, label
 from adamite.torch.planning.layout_check import TensorLayout
 from adamite.torch.planning.plan import Plan
 from adamite.torch.protocol import Optimizer
-from adamite.torch.views import view_of
+from adamite.torch.views import fits_storage, view_of
 
 
 def describe(optimizer: Optimizer, rule: Rule, plan: Plan) -> Description:
@@ -31,20 +31,36 @@ def describe(optimizer: Optimizer, rule: Rule, plan: Plan) -> Description:
     describer, binding = _Describer(optimizer, rule, plan.kinds), plan.binding
     rows = zip(binding.active.places, binding.schedule.rows, strict=True) if binding else ()
     last = {number: row.layout for number, row in rows}
-    members, left_out = [], []
-    for param, where in groups.places(optimizer.param_groups):
-        group = {**optimizer.defaults, **optimizer.param_groups[where.group]}
-        name = _name(group, where)
+    param_groups = [{**optimizer.defaults, **group} for group in optimizer.param_groups]
+    firsts = alike.first_alike(rule, param_groups)
+    members, left_out, known = [], [], dict[Hashable, Member]()
+    for param, where in groups.places(param_groups):
+        name = _name(param_groups[where.group], where)
         if torch.nn.parameter.is_lazy(param):
             left_out.append((name, "its module is lazy, and has not run yet"))
         elif param.grad is None and not param.requires_grad:
             left_out.append((name, "it has no gradient, and requires none"))
         else:
+            first, layout = firsts[where.group], last.get(where.number)
+            key = first, id(layout), _look(param, optimizer.state.get(param, {}))
             try:
-                members.append(describer.member(name, param, group, last.get(where.number)))
+                if key not in known:
+                    known[key] = describer.member(name, param, param_groups[first], layout)
+                members.append(Member(name, *known[key][1:]))
             except (ValueError, TypeError) as error:
                 left_out.append((name, f"step() will raise: {error}"))
     return Description.of(title_of(optimizer, rule), members, left_out)
+
+
+def _look(param: Tensor, entry: Any) -> Hashable:
+    """Sum up all that a parameter's description rests on. An unusual one is only like itself."""
+    if not isinstance(entry, dict) or states.is_shared_count(entry.get("step")):
+        return id(param)
+    for x in (param, *alike.stored(param.grad), *entry.values()):
+        if isinstance(x, Tensor) and not (internals.is_ordinary(x) and fits_storage(x)):
+            return id(param)
+    looks = alike.look_of_parameter(param), alike.look_of_gradient(param.grad)
+    return looks, alike.look_of_state(entry), param.is_leaf and param.requires_grad
 
 
 def _name(group: Group, where: Place) -> str:

@@ -39,6 +39,6 @@ def report(optimizer: Optimizer | Sequence[Optimizer], model: torch.nn.Module) -
     given = optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     with torch.no_grad():
         found = subjects.gather([*map(optimizers.unwrap, given)], model)
-        totals = ranks.pool(found, [*map(measure.sums, found)])
+        totals = ranks.pool(found, measure.sums(found))
     table = {s.name: rows.row(s, total) for s, total in zip(found, totals, strict=True)}
     return Report(table, findings.judge(found, table))

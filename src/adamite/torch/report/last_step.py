@@ -32,6 +32,14 @@ def _reads(traced: TracedUpdate) -> set[Name]:
     return {name for name in used if graph.nodes[name].operation in ("input", "reduce")}
 
 
+@cached_for_rule
+def v_is_elementwise(rule: Rule) -> bool:
+    """Whether each element's new v rests on no other element."""
+    assert rule.ratio is not None
+    graph, _, state = traced_update(rule, tuple(slot.name for slot in rule.slots), "float32")
+    return all(graph.nodes[x].operation != "reduce" for x in graph.sources([state[rule.ratio.v]]))
+
+
 def obstacle(rule: Rule) -> str | None:
     """Say why a report can't be made for a rule, if it can't."""
     if rule.ratio is None or "beta2" not in rule.setting_names:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,11 @@ from torch import Tensor
 from adamite.engines import eager
 from adamite.frontend import guard
 from adamite.frontend import state as shared_state
-from adamite.rules.base import Settings, as_floats
-from adamite.torch import groups
+from adamite.rules.base import Rule, Settings, as_floats
+from adamite.torch import alike, groups
 from adamite.torch import state as states
 from adamite.torch.distributed import norm, shards
+from adamite.torch.groups import Group
 from adamite.torch.planning import examine
 from adamite.torch.report import optimizers
 from adamite.torch.report.optimizers import Traits
@@ -74,12 +75,9 @@ def gather(every: Sequence[torch.optim.Optimizer], model: torch.nn.Module) -> li
         for param, name in (names | strays).items()
     }
     for optimizer, own in zip(readable, traits, strict=True):
-        its = [
-            _held(Subject(found[param].name, param, own), optimizer, where.group)
-            for param, where in dict(groups.places(optimizer.param_groups)).items()
-        ]
+        its = [*_held(optimizer, own, found)]
         clip = _clip_factor(optimizer, its)
-        found |= {x.param: x._replace(clip=clip) for x in its}
+        found |= {x.param: x if clip == 1 else x._replace(clip=clip) for x in its}
     return [_with_gradient(x) if x.has_other_optimizer else x for x in found.values()]
 
 
@@ -89,28 +87,44 @@ def _with_gradient(subject: Subject) -> Subject:
     return subject._replace(gradient=gradient.detach() if is_dense else None)
 
 
-def _held(subject: Subject, optimizer: torch.optim.Optimizer, number: int) -> Subject:
-    param, rule = subject.param, subject.traits.rule
-    group = {**subject.traits.defaults, **optimizer.param_groups[number]}
-    state = optimizer.state.get(param, {})  # indexing a defaultdict would add an entry
-    gradient, slots = shards.local_gradient(param, param.grad), []
-    try:
-        if gradient is not None and gradient.layout != torch.strided and subject.traits.by_rows:
-            gradient = gradient.detach().to_sparse().coalesce().values()
-        elif gradient is not None:
-            gradient = examine.usable_gradient(param, gradient.detach())
-        if shared_state.is_started(rule, state):
-            states.check(rule, param, state)
-            stored = shared_state.stored_slots(rule, state)
-            slots = [slot.name for slot in rule.slots_under(group) if slot.name in stored]
-    except ValueError as error:
-        raise ValueError(f"Can't report on parameter {subject.name!r}: {error}.") from None
-    settings = as_floats(groups.settings(rule, group))
+def _held(
+    optimizer: torch.optim.Optimizer, traits: Traits, found: Mapping[Tensor, Subject]
+) -> Iterator[Subject]:
+    """Make a subject of each parameter that an optimizer holds, by the name that was `found`."""
+    rule, param_groups = traits.rule, [{**traits.defaults, **x} for x in optimizer.param_groups]
+    settings = [as_floats(groups.settings(rule, group)) for group in param_groups]
     samples = optimizer._stepper.samples if isinstance(optimizer, RuleOptimizer) else {}
-    sample = samples.get(param) if gradient is None else None
-    return subject._replace(
-        settings=settings, gradient=gradient, state=state, slots=slots, sample=sample
-    )
+    firsts, slots_by_look = alike.first_alike(rule, param_groups), dict[Hashable, list[str]]()
+    for param, where in dict(groups.places(param_groups)).items():
+        state = optimizer.state.get(param, {})  # indexing a defaultdict would add an entry
+        name, look = found[param].name, (alike.look(param), alike.look_of_state(state))
+        try:
+            gradient = _gradient(param, traits)
+            if (slots := slots_by_look.get(key := (firsts[where.group], look))) is None:
+                slots = slots_by_look[key] = _slots(rule, param, state, param_groups[where.group])
+        except ValueError as error:
+            raise ValueError(f"Can't report on parameter {name!r}: {error}.") from None
+        sample = samples.get(param) if gradient is None else None
+        yield Subject(
+            name, param, traits, settings[where.group], gradient, state, slots, 1.0, sample
+        )
+
+
+def _gradient(param: Tensor, traits: Traits) -> Tensor | None:
+    if (gradient := shards.local_gradient(param, param.grad)) is None:
+        return None
+    if gradient.layout != torch.strided and traits.by_rows:
+        return gradient.detach().to_sparse().coalesce().values()  # type: ignore[no-any-return]
+    return examine.usable_gradient(param, gradient.detach())
+
+
+def _slots(rule: Rule, param: Tensor, state: Mapping[str, Any], group: Group) -> list[str]:
+    """Check a parameter's state, and name the slots that are stored and in use."""
+    if not shared_state.is_started(rule, state):
+        return []
+    states.check(rule, param, state)
+    stored = shared_state.stored_slots(rule, state)
+    return [slot.name for slot in rule.slots_under(group) if slot.name in stored]
 
 
 def _clip_factor(optimizer: torch.optim.Optimizer, subjects: Sequence[Subject]) -> float:
