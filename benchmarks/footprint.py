@@ -2,12 +2,10 @@
 
 import json
 import os
-import re
 import statistics
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,7 +13,7 @@ import torch
 import adamite
 import adamite.torch
 from benchmarks import models
-from benchmarks.harness import in_new_process, show
+from benchmarks.harness import growth, in_new_process, show
 
 
 def _bitsandbytes(params):
@@ -46,18 +44,6 @@ OPTIMIZERS = {
     "bitsandbytes, float32, 8-bit state": (torch.float32, _bitsandbytes),
     "optimi, bf16": (torch.bfloat16, _optimi),
 }
-
-
-def _resident(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def growth(work):
-    """The most by which the process grew while `work` ran, in bytes."""
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _resident("VmRSS")
-    work()
-    return _resident("VmHWM") - before
 
 
 def per_parameter(name):

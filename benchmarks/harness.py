@@ -2,11 +2,13 @@
 
 import json
 import random
+import re
 import statistics
 import subprocess
 import sys
 import time
 from collections import defaultdict
+from pathlib import Path
 
 from tabulate import tabulate
 
@@ -43,6 +45,19 @@ def in_new_process(module, *arguments, env=None):
     command = [sys.executable, "-m", module, *map(str, arguments)]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
     return json.loads(output.splitlines()[-1])
+
+
+def resident(field="VmRSS"):
+    """The bytes that this process has in memory. It needs Linux."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def growth(work):
+    """The most by which the process grew while `work` ran, in bytes."""
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = resident()
+    work()
+    return resident("VmHWM") - before
 
 
 def show(title, headers, rows, digits=".2f"):

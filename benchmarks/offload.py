@@ -6,8 +6,7 @@ import sys
 
 import adamite.torch
 from benchmarks import models
-from benchmarks.footprint import growth
-from benchmarks.harness import in_new_process, race, show
+from benchmarks.harness import growth, in_new_process, race, show
 from benchmarks.large import deepspeed
 
 PARTITION = [(100_000_000,)]

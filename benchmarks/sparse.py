@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 import adamite.torch
-from benchmarks.footprint import growth
-from benchmarks.harness import in_new_process, race, show
+from benchmarks.harness import growth, in_new_process, race, show
 
 HEIGHT, WIDTH, ENTRIES, TARGET = 1_000_000, 64, 16_384, 6
 KINDS = {"torch": torch.optim.SparseAdam, "adamite": adamite.torch.SparseAdam}
