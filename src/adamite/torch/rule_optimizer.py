@@ -26,7 +26,7 @@ from adamite.torch.planning.plan import Plan
 from adamite.torch.step_in_backward import StepInBackward
 
 
-class RuleOptimizer(TakesSavedGuards, torch.optim.Optimizer):
+class RuleOptimizer(TakesSavedGuards, internals.QuickToStart):
     """An optimizer for a rule of your own, with the engines, formats and methods of `Adam`.
 
     Args:

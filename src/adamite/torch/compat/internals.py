@@ -1,6 +1,7 @@
 """What adamite uses of torch's private Python API."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import repeat
@@ -79,6 +80,33 @@ def _is_observed(optimizer: torch.optim.Optimizer) -> object:
 def outside_compiler(function: F) -> F:
     """Do as `torch.compiler.disable` does, without the second that importing the compiler takes."""
     return cast(F, _disable_dynamo(function))
+
+
+def _inherited(name: str) -> Any:
+    """Call the next class's method. If that is torch's, leave out its wrapper while we can."""
+    wrapped = getattr(torch.optim.Optimizer, name)
+    bare = getattr(wrapped, "__wrapped__", wrapped)
+
+    @functools.wraps(wrapped)
+    def method(self: "QuickToStart", *args: Any, **kwargs: Any) -> Any:
+        inherited = getattr(super(QuickToStart, self), name)
+        if "torch._dynamo" in sys.modules or inherited.__func__ is not wrapped:
+            return inherited(*args, **kwargs)
+        return bare(self, *args, **kwargs)
+
+    return method
+
+
+class QuickToStart(torch.optim.Optimizer):
+    """An optimizer that does not import torch's compiler, which takes half of a short process.
+
+    Torch imports it only to keep it out of these methods. Until it is imported it can't enter them.
+    """
+
+    add_param_group = _inherited("add_param_group")
+    zero_grad = _inherited("zero_grad")
+    state_dict = _inherited("state_dict")
+    load_state_dict = _inherited("load_state_dict")
 
 
 def as_step(step: F) -> F:
