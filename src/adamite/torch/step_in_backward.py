@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from adamite.rules import Rule
 from adamite.torch import groups
 from adamite.torch.compat import callers, internals
 from adamite.torch.distributed import shards
-from adamite.torch.distributed.replicas import may_be_replicated
+from adamite.torch.distributed.replicas import has_several_ranks, may_be_replicated
 from adamite.torch.groups import Place
 from adamite.torch.planning import capture
 from adamite.torch.planning.group_settings import GroupSettings
@@ -42,9 +42,18 @@ class _NoScaler:
 
 
 @internals.outside_compiler
-def _call(reference: weakref.WeakMethod[Any], param: Tensor) -> None:
-    if method := reference():
-        method(param)
+def _call(reference: "weakref.ref[StepInBackward]", param: Tensor) -> None:
+    if owner := reference():
+        owner._on_gradient(param)
+
+
+class _Member(NamedTuple):
+    """One hooked parameter."""
+
+    param: Tensor
+    places: list[Place]
+    plan: Plan
+    hook: RemovableHandle
 
 
 def _fingerprint(value: Any) -> Any:
@@ -66,14 +75,13 @@ class StepInBackward:
         self, optimizer: Optimizer, rule: Rule, stepper: Stepper, lock: threading.RLock
     ) -> None:
         self._optimizer, self._rule, self._stepper, self._lock = optimizer, rule, stepper, lock
-        self._hooks: dict[Tensor, RemovableHandle] = {}
-        self._places: dict[Tensor, list[Place]] = {}
-        self._plans: dict[Tensor, Plan] = {}
+        self._members: dict[int, _Member] = {}
+        """By the ids of their parameters, since a tensor's hash is slow."""
         self._settings = functools.cache(functools.partial(GroupSettings, rule))
         """By the numbers of the groups that a parameter is in."""
         self._values = itemgetter(*groups.declared(rule))
         # Of the iteration in progress: who has been stepped, and with what options.
-        self._stepped: set[Tensor] = set()
+        self._stepped: dict[int, Tensor] = {}
         self._used: dict[int, Any] = {}
         self._late: dict[Tensor, Callable[[], None]] = {}
         self.active = True
@@ -101,9 +109,9 @@ class StepInBackward:
                 self.active, self._stepper.samples = False, {}
                 internals.answer_scaler(self._optimizer, False)
                 self._pause_narrowing(False)
-                for hook in self._hooks.values():
-                    hook.remove()
-                self._hooks, self._places, self._plans, self._stepped = {}, {}, {}, set()
+                for member in self._members.values():
+                    member.hook.remove()
+                self._members, self._stepped = {}, {}
 
     def __enter__(self) -> Self:
         return self
@@ -113,22 +121,30 @@ class StepInBackward:
 
     def _follow_groups(self) -> None:
         """Hook the parameters that train now: groups grow, and layers are unfrozen."""
-        places = defaultdict(list)
+        params, places = {}, defaultdict(list)
         for param, where in groups.places(self._optimizer.param_groups):
             if param.requires_grad:
-                places[param].append(where)
-        if places == self._places:
-            return
-        for param, (where, *_) in places.items():
-            self._check(param, where)
-        for param in self._hooks.keys() - places.keys():
-            self._hooks.pop(param).remove()
+                params[id(param)] = param
+                places[id(param)].append(where)
+        members = self._members
+        stale = [key for key, member in members.items() if places.get(key) != member.places]
+        new = [key for key in places if key not in members or places[key] != members[key].places]
+        for key in new:
+            self._check(params[key], places[key][0])
+        hooks = {key: members.pop(key).hook for key in stale}
+        for key in new:
+            members[key] = self._new_member(params[key], places[key], hooks.pop(key, None))
+        for hook in hooks.values():
+            hook.remove()
+
+    def _new_member(
+        self, param: Tensor, places: list[Place], hook: RemovableHandle | None
+    ) -> _Member:
+        settings = self._settings(tuple(sorted({where.group for where in places})))
+        plan = type(self._stepper.plan)(self._rule, lambda _: places, settings)
         # Weakly, because the collector can't see a cycle through a hook, and would keep the model.
-        hook = functools.partial(_call, weakref.WeakMethod(self._on_gradient))
-        for param in places.keys() - self._hooks.keys():
-            self._hooks[param] = param.register_post_accumulate_grad_hook(hook)
-        kept = {p: plan for p, plan in self._plans.items() if places.get(p) == self._places[p]}
-        self._places, self._plans = dict(places), kept
+        call = functools.partial(_call, weakref.ref(self))
+        return _Member(param, places, plan, hook or param.register_post_accumulate_grad_hook(call))
 
     def _check(self, param: Tensor, where: Place) -> None:
         optimizer = self._optimizer
@@ -151,13 +167,6 @@ class StepInBackward:
             return
         raise RuntimeError(f"{_REFUSAL}: {cause}, or use the ordinary step.")
 
-    def _check_trainer(self) -> None:
-        if setting := callers.trainers_clipping(self._optimizer):
-            raise RuntimeError(
-                f"{_REFUSAL}: the Trainer clips the gradients after backward(), when there are "
-                f"none left. Set its {setting} to 0, or use the ordinary step. Nothing was changed."
-            )
-
     def _name(self, where: Place) -> str:
         return groups.name_of(self._optimizer.param_groups, where)
 
@@ -165,69 +174,79 @@ class StepInBackward:
         """Give a group's options in a form that differs after any change, even one in place."""
         return _fingerprint(self._values(self._optimizer.param_groups[number]))
 
-    def _is_at(self, param: Tensor, where: Place) -> bool:
+    def _member(self, param: Tensor) -> _Member | None:
+        """Find where a parameter now stands, if anywhere."""
+        param_groups = self._optimizer.param_groups
         try:
-            return self._optimizer.param_groups[where.group]["params"][where.position] is param
-        except IndexError:
-            return False
+            member = self._members[id(param)]
+            for group, position, _ in member.places:
+                if param_groups[group]["params"][position] is not param:
+                    break
+            else:
+                return member
+        except LookupError:
+            pass
+        self._follow_groups()
+        return self._members.get(id(param))
 
     def _on_gradient(self, param: Tensor) -> None:
+        """Step one parameter. Backward has emptied the caches, so each line here costs dearly."""
+        optimizer, stepper = self._optimizer, self._stepper
         with self._lock:
-            if not all(self._is_at(param, where) for where in self._places[param]):
-                self._follow_groups()
-            if param.grad is None or param not in self._places:
+            if (member := self._member(param)) is None or (grad := param.grad) is None:
                 return
-            places = self._places[param]
-            self._check(param, places[0])
+            _, places, plan, _ = member
+            if stepper.swap.blocks or id(param) in self._stepped:
+                self._refuse_gradient(param, places[0])
+            new_groups = [where for where in places if where.group not in self._used]
+            for where in new_groups:
+                self._check(param, where)
             if not self._stepped:
-                self._check_trainer()
-            if self._stepper.swap.blocks:
-                param.grad = None  # or the next backward pass would add to it
-                self._stepper.swap.forbid("step during backward")
-            if param in self._stepped:
-                param.grad = None
-                raise RuntimeError(
-                    f"{_REFUSAL}: {self._name(places[0])} has been stepped, and now has a second "
-                    "gradient. Call optimizer.step() after every backward(). To accumulate "
-                    "gradients, use the ordinary step. If you checkpoint activations, pass "
-                    "use_reentrant=False."
-                )
-            if not self._stepped and self._stepper.average.is_on:
-                # Now, while the other averages are all at the same step.
-                self._late = self._stepper.average.late(self._optimizer, self._places.__contains__)
-            if start_average := self._late.pop(param, None):
+                self._begin()
+            if self._late and (start_average := self._late.pop(param, None)):
                 start_average()
-            if self._stepper.check_mode is not None:
-                self._stepper.check_mode(self._optimizer)
-            self._step(param, places)
-            if param.grad is not None and param.grad.layout == torch.strided:
-                self._stepper.samples[param] = sample(shards.local(param.grad).detach())
+            try:
+                plan.bind(optimizer, (param,) * len(places), [len(places)])
+                plan.update(optimizer)
+            finally:
+                plan.release()
+            if grad.layout is torch.strided:
+                stepper.samples[param] = sample(shards.local(grad).detach())
             param.grad = None
-            self._stepped.add(param)
-            for where in places:
-                if where.group not in self._used:
-                    self._used[where.group] = self._options(where.group)
+            self._stepped[id(param)] = param
+            for where in new_groups:
+                self._used[where.group] = self._options(where.group)
 
-    def _step(self, param: Tensor, places: list[Place]) -> None:
-        optimizer = self._optimizer
-        param_groups, params = optimizer.param_groups, (param,) * len(places)
+    def _refuse_gradient(self, param: Tensor, where: Place) -> NoReturn:
+        param.grad = None  # or the next backward pass would add to it
+        self._stepper.swap.forbid("step during backward")
+        raise RuntimeError(
+            f"{_REFUSAL}: {self._name(where)} has been stepped, and now has a second gradient. "
+            "Call optimizer.step() after every backward(). To accumulate gradients, use the "
+            "ordinary step. If you checkpoint activations, pass use_reentrant=False."
+        )
+
+    def _begin(self) -> None:
+        """Make the checks that hold for a whole iteration, before its first weight moves."""
+        optimizer, stepper = self._optimizer, self._stepper
+        for param, places, *_ in self._members.values() if has_several_ranks() else ():
+            self._check(param, places[0])
+        if setting := callers.trainers_clipping(optimizer):
+            raise RuntimeError(
+                f"{_REFUSAL}: the Trainer clips the gradients after backward(), when there are "
+                f"none left. Set its {setting} to 0, or use the ordinary step. Nothing was changed."
+            )
+        if stepper.check_mode is not None:
+            stepper.check_mode(optimizer)
         if streams.is_capturing():
-            capture.check(param_groups, optimizer.state, optimizer.nonfinite)
-        if param not in self._plans:
-            settings = self._settings(tuple(sorted({where.group for where in places})))
-            kind = type(self._stepper.plan)
-            self._plans[param] = kind(self._rule, lambda _: places, settings)
-        plan = self._plans[param]
-        try:
-            plan.bind(optimizer, params, [len(places)])
-            plan.update(optimizer)
-        finally:
-            plan.release()
+            capture.check(optimizer.param_groups, optimizer.state, optimizer.nonfinite)
+        if stepper.average.is_on:  # now, while the other averages are all at the same step
+            self._late = stepper.average.late(optimizer, lambda param: id(param) in self._members)
 
     def finish(self) -> None:
         """End an iteration, and step the parameters whose gradients no hook has seen."""
-        stepped, used = self._stepped, self._used
-        self._stepped, self._used, self._late = set(), {}, {}
+        stepped, used = set(self._stepped.values()), self._used
+        self._stepped, self._used, self._late = {}, {}, {}
         if any(then != self._options(number) for number, then in used.items()):
             raise RuntimeError(
                 f"{_REFUSAL}: the learning rate or another option changed between backward() and "

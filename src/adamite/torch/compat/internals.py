@@ -78,8 +78,16 @@ def _is_observed(optimizer: torch.optim.Optimizer) -> object:
 
 
 def outside_compiler(function: F) -> F:
-    """Do as `torch.compiler.disable` does, without the second that importing the compiler takes."""
-    return cast(F, _disable_dynamo(function))
+    """Do as `torch.compiler.disable` does, at no cost while the compiler is not at work."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or get_eval_frame_callback():
+            return disabled(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return cast(F, wrapper)
 
 
 def _inherited(name: str) -> Any:
@@ -117,7 +125,7 @@ def as_step(step: F) -> F:
     """
     hooked = torch.optim.Optimizer.profile_hook_step(step)
 
-    @outside_compiler
+    @_disable_dynamo  # type: ignore[misc]
     def careful(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         # A subclass's own `step` has been wrapped by torch, and has run the hooks already.
         outermost = type(self).step is wrapper
