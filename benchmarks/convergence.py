@@ -39,7 +39,7 @@ CONTENDERS = {
     "fp16": (FP16, AdamW, {}),
     "torch, bf16": (BF16, torch.optim.AdamW, {"fused": True}),
     "bitsandbytes, float32, 8-bit state": (F32, bitsandbytes.optim.AdamW8bit, {}),
-    "optimi, bf16 with Kahan sums": (BF16, optimi.AdamW, {}),
+    "optimi, bf16 with Kahan sums": (BF16, optimi.AdamW, {"betas": (0.9, 0.999)}),
 }
 
 
@@ -74,13 +74,14 @@ def text_task():
     )
 
 
-def digits_task():
+def digits_task(pixels=784):
     def network():
-        return nn.Sequential(nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
+        return nn.Sequential(nn.Linear(pixels, 128), nn.ReLU(), nn.Linear(128, 10))
 
+    x, y, x_test, y_test = map(torch.from_numpy, load_digits())
     return (
         network,
-        tuple(map(torch.from_numpy, load_digits())),
+        (x[:, -pixels:], y, x_test[:, -pixels:], y_test),
         {"lr": 3e-4, "steps": 1000, "batch": 64},
     )
 
@@ -92,9 +93,7 @@ def held_out_loss(contender, seed, make_model, data, lr, steps, batch):
     model, order = make_model(), torch.randint(len(x), (steps, batch))
     weights = {name: nn.Parameter(p.detach().to(dtype)) for name, p in model.named_parameters()}
     options = options | ({"seed": seed} if make is AdamW else {})
-    optimizer = make(
-        list(weights.values()), lr=lr, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.01, **options
-    )
+    optimizer = make(list(weights.values()), lr=lr, eps=1e-8, weight_decay=0.01, **options)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     def loss(x, y):

@@ -101,8 +101,8 @@ def fine_tune(model, weights, setup, seed):
     torch.manual_seed(seed)
     rows = passages()[0]
     batches = rows[torch.randperm(len(rows))[: STEPS * BATCH]].split(BATCH)
-    options = setup.options | ({"seed": seed} if setup.optimizer is AdamW else {})
-    optimizer = setup.optimizer(weights, lr=LR, weight_decay=0.01, **options)
+    options = {"lr": LR} | setup.options | ({"seed": seed} if setup.optimizer is AdamW else {})
+    optimizer = setup.optimizer(weights, weight_decay=0.01, **options)
     if setup.scatter:
         scatter_residuals(optimizer, weights)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, STEPS)

@@ -7,6 +7,7 @@ from adamite import shortcuts
 from adamite.arrays import addresses
 from adamite.arrays.leaf import Leaf, check_parameter, format_of
 from adamite.engines.description import Description, Member, layout_reasons, title_of
+from adamite.formats.fallback import fall_back
 from adamite.rules import Rule
 from adamite.rules.options import Options
 
@@ -25,6 +26,6 @@ def describe(
             left_out.append((name, f"step() will raise: {error}"))
             continue
         reasons = layout_reasons([addresses.view_of(param)], leaf.order)
-        reasons += shortcuts.complaints([addresses.READ])
+        reasons += shortcuts.complaints([addresses.READ]) + fall_back(given, leaf.real_shape)[1]
         members.append(Member(name, "numba", "cpu", form, addresses.as_real(param).size, reasons))
     return Description.of(title_of(optimizer, rule), members, left_out)

@@ -9,6 +9,7 @@ from adamite.arrays.addresses import view_of
 from adamite.engines import Request, memory
 from adamite.engines.cpu import CpuEngine
 from adamite.formats import Format
+from adamite.formats.fallback import fall_back
 from adamite.rules import Rule
 from adamite.rules.options import Options
 
@@ -24,6 +25,10 @@ class Leaf(NamedTuple):
     order: tuple[int, ...]
     """The axes from outermost to innermost, as they first were, so elements keep their noise."""
 
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        return (*self.shape, 2) if self.dtype.kind == "c" else self.shape
+
 
 def describe(path: str, array: Any) -> Leaf:
     _check_updatable(path, array)
@@ -32,11 +37,11 @@ def describe(path: str, array: Any) -> Leaf:
 
 def format_of(rule: Rule, leaf: Leaf, given: Options) -> Format:
     name = np.finfo(leaf.dtype).dtype.name
-    form = formats.choose(rule, name, name, given)
+    form = formats.choose(rule, name, name, fall_back(given, leaf.real_shape)[0])
     if obstacle := CpuEngine.obstacle(Request(form)):
         raise TypeError(f"Can't step params{leaf.path}: there is no {obstacle}. Use float32.")
     try:
-        form.check_shape((*leaf.shape, 2) if leaf.dtype.kind == "c" else leaf.shape)
+        form.check_shape(leaf.real_shape)
     except TypeError as error:
         raise ValueError(f"Can't step params{leaf.path}: {error}.") from None
     return form

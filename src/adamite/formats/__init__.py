@@ -9,6 +9,7 @@ from adamite.formats.average import Average
 from adamite.formats.codec import FLOATS, ITEMSIZE, Codec, Plain
 from adamite.formats.gradient import CODES, GRADIENT, SUM, ScaledBytes
 from adamite.formats.halves import Master, Rounded
+from adamite.formats.nibbles import Nibbles
 from adamite.formats.packed import Packed
 from adamite.formats.program import Program
 from adamite.rules.base import Rule, Scalar, Slot, cached_for_rule
@@ -37,6 +38,7 @@ STATE_CODECS: Mapping[int, _Codecs] = {
     # Even beside float16 weights: float16 would flush a squared gradient to zero.
     16: lambda rule, slots: [Rounded(slot.name, "bfloat16") for slot in slots],
     8: lambda rule, slots: [Packed(rule, slots)],
+    4: lambda rule, slots: [Nibbles(rule, slots)],
 }
 """By `state_bits`. Each raises ValueError for slots that it can't store."""
 

@@ -43,6 +43,13 @@ class Codec:
         """
         raise NotImplementedError
 
+    def correction(self, ops: Ops, s: Settings, new: Mapping[str, Value], noise: Noise) -> Value:
+        """Work out what a step takes from the weights to make up for `encode`'s rounding, if any.
+
+        What it shares with `encode` is worked out once. A conversion does not call it.
+        """
+        return None
+
     def advance(self, s: Settings, stored: Mapping[str, Value]) -> dict[str, Value]:
         """Work out, one step on, those of its scalars that depend only on the settings."""
         return {}

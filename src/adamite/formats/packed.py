@@ -20,7 +20,7 @@ from adamite.tracing.ops import Ops, Value
 ROOT_MIN = 2.0**-40
 ROOT_MAX = 1.875 * 2.0**22
 NAN = 0x7FC0
-_ROOT_BASE = (127 - 40) << 23  # the bits of ROOT_MIN
+ROOT_BASE = (127 - 40) << 23  # the bits of ROOT_MIN
 # To decode, the field is laid over the top 64 exponents of a float32, where its own top exponent
 # is a NaN at no cost. This factor brings the rest down.
 _ROOT_SCALE = ROOT_MIN / 2.0**65
@@ -43,13 +43,15 @@ _SLOWER_FADING = 0.01
 class Packed(Codec):
     """Stores the two slots of a rule's `ratio`. Raises ValueError if there are others."""
 
+    bits = 8
+    """The value of `state_bits` that chooses it."""
     arrays = {"moments": "int16"}
     scalars = (Scalar("ratio_bound", low=0.0, high=1.01 * _WIDEST_GAP * LARGEST_BOUND),)
 
     def __init__(self, rule: Rule, slots: Sequence[Slot]) -> None:
         if rule.ratio is None:
             raise ValueError(
-                f"state_bits=8 stores √v and the ratio m/√v, which must be bounded, and "
+                f"state_bits={self.bits} stores √v and the ratio m/√v, which must be bounded, and "
                 f"{rule.name} declares no such ratio. Use state_bits=16."
             )
         self._ratio = rule.ratio
@@ -59,7 +61,7 @@ class Packed(Codec):
         for slot in slots:
             if slot.name not in self.holds:
                 raise ValueError(
-                    f"state_bits=8 can't be combined with {slot.when or rule.name}: it stores two "
+                    f"state_bits={self.bits} can't be combined with {slot.when or rule.name}: it stores two "
                     f"slots, and has no room for {slot.name}. Use state_bits=16."
                 )
 
@@ -71,18 +73,23 @@ class Packed(Codec):
     def encode(
         self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
     ) -> dict[str, Value]:
-        m, v = new[self._ratio.m], new[self._ratio.v]
-        root = ops.sqrt(v) if self._ratio.squared else v
-        check = m * 0.0 + root if nans else None  # NaN just where the step was
-        if str(m.dtype).endswith("float64"):  # keep the ratio of values that float32 can't hold
-            m = ops.where(root > ROOT_MAX, m / root * ROOT_MAX, m)
-            root = ops.where(root > ROOT_MAX, ROOT_MAX, root)
-            m, root = ops.cast(m, "float32"), ops.cast(root, "float32")
+        m, root, check = self._narrowed(ops, new)
         per_unit = ops.cast(1 / ratio_unit(new["ratio_bound"]), "float32")
         # Noise that the two fields shared would bias their product m, 1/(1 - β₁) times over.
         m_noise, root_noise = noise.even(1, 16), self._root_noise(noise)
         word = encode(ops, m, root, per_unit, m_noise, root_noise, self._ratio.peak)
         return {"moments": ops.where(check != check, NAN, word) if nans else word}
+
+    def _narrowed(self, ops: Ops, new: Mapping[str, Value]) -> tuple[Value, Value, Value]:
+        """Give m and √v as float32 values, and a value that is NaN just where the step was."""
+        m, v = new[self._ratio.m], new[self._ratio.v]
+        root = ops.sqrt(v) if self._ratio.squared else v
+        check = m * 0.0 + root
+        if str(m.dtype).endswith("float64"):  # keep the ratio of values that float32 can't hold
+            m = ops.where(root > ROOT_MAX, m / root * ROOT_MAX, m)
+            root = ops.where(root > ROOT_MAX, ROOT_MAX, root)
+            m, root = ops.cast(m, "float32"), ops.cast(root, "float32")
+        return m, root, check
 
     def _root_noise(self, noise: Noise) -> Value:
         ops, forgetting = noise.ops, noise.forgetting
@@ -112,12 +119,12 @@ class Packed(Codec):
         if (bound := self._ratio.limit(s)) > LARGEST_BOUND:
             reach = "has no bound" if math.isinf(bound) else f"can reach {bound:.0f}"
             raise ValueError(
-                f"state_bits=8 stores m/√v up to {LARGEST_BOUND:.0f}, and with these settings it "
+                f"state_bits={self.bits} stores m/√v up to {LARGEST_BOUND:.0f}, and with these settings it "
                 f"{reach}. Use state_bits=16, or change the betas."
             )
         if getattr(s, "eps", ROOT_MIN) < ROOT_MIN:
             raise ValueError(
-                f"state_bits=8 stores √v from 2**-40 (9.1e-13) up, so eps={s.eps} would act "
+                f"state_bits={self.bits} stores √v from 2**-40 (9.1e-13) up, so eps={s.eps} would act "
                 "as a larger one. Use state_bits=16, or a larger eps."
             )
 
@@ -156,7 +163,7 @@ def encode(
     root = ops.where(root < ROOT_MAX, root, ROOT_MAX)
     # The word is put together in the high half. Both bases come off with the root's noise, which
     # a kernel works out ahead of its loop.
-    offset = root_noise - (_ROOT_BASE + (_RATIO_BASE >> 6))
+    offset = root_noise - (ROOT_BASE + (_RATIO_BASE >> 6))
     root_field = ((ops.bits(root) + offset) << 2) & -0x400000
     ratio_field = (ops.bits(lifted) >> 4) + m_noise
     # The ratio's sign is taken from m: reading the quotient twice would make XLA store it.

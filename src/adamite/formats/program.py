@@ -58,6 +58,9 @@ class Program(Pass):
         with blamed_on(rule):
             new, change = _step(rule, codecs, ops, s, stored, compute)
             random = _noise(rule, ops, s, stored | new)
+            for codec in codecs:
+                if (owed := codec.correction(ops, s, new, random)) is not None:
+                    new["weights"], change = new["weights"] - owed, change - owed
             encoded = {}
             for nans in (True, False):
                 parts = [

@@ -14,8 +14,12 @@ from adamite.formats import Format
 from adamite.formats.codec import Codec
 from adamite.formats.halves import Master
 from adamite.formats.noise import Noise
+from adamite.rules.adam import Adam
 from adamite.rules.base import Settings
 from adamite.tracing.ops import Ops, Value
+
+SPARSE_ADAM = Adam()
+"""Adam for an optimizer whose gradients may be sparse, so that none of its state is in blocks."""
 
 
 class Held(Codec):

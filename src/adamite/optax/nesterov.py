@@ -22,5 +22,10 @@ class Nesterov(Adam):
         step, _ = super().update(ops, s, t, theta, g, {**state, m: ahead})
         return step, new
 
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        return s.beta1 * super().later_steps(ops, s, t, m, state)
+
 
 NESTEROV = Nesterov()

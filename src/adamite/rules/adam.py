@@ -46,6 +46,12 @@ class Adam(Rule):
         rate, eps = corrections(s, t)  # lines 8 and 9
         return rate * (m / (root(ops, s, t, v) + eps)), new  # line 10
 
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        _, eps = corrections(s, t)
+        return later_rate(s, t) * (m / (root(ops, s, t, state["exp_avg_sq"]) + eps))
+
     def ignores_denormals(self, s: Settings) -> bool:
         """They don't matter where ε hides all that √v can lose, as it does by default."""
         return bool(math.sqrt(2.0**-126 / (1 - s.beta2)) <= s.eps * 2.0**-24)
@@ -79,6 +85,14 @@ def corrections(s: Settings, t: Value) -> tuple[Value, Value]:
     """
     w = total_weight(s.beta2, t) ** 0.5
     return corrected(s.lr * w, s.beta1, t), s.eps * (s.keras + (1 - s.keras) * w)
+
+
+def later_rate(s: Settings, t: Value) -> Value:
+    """Sum the rates of the steps after t, each times the share of today's m that is left by then.
+
+    Line 8's correction is left out, since it fades as fast as m does.
+    """
+    return s.lr * total_weight(s.beta2, t) ** 0.5 * s.beta1 / (1 - s.beta1)
 
 
 def root(ops: Math, s: Settings, t: Value, v: Value) -> Value:

@@ -49,7 +49,7 @@ class Scalar(NamedTuple):
 
 
 class Ratio(NamedTuple):
-    """Says that |m|/√v is bounded for two slots m and v, so that 8-bit state can hold them."""
+    """Says that |m|/√v is bounded for two slots m and v, so that 8 or 4 bits can hold them."""
 
     m: str
     """The name of the slot that may have either sign."""
@@ -90,7 +90,7 @@ class Rule:
     state: Sequence[Slot | Scalar] = ()
     """What is kept from one step to the next."""
     ratio: Ratio | None = None
-    """The bound on |m|/√v, which only 8-bit state needs."""
+    """The bound on |m|/√v, which only 8- and 4-bit state need."""
     applies_decay: bool = False
     """True if `update` applies the decoupled weight decay `s.decay` itself."""
 
@@ -112,6 +112,23 @@ class Rule:
 
         Returns:
             What to subtract from θ, and all the new state by name.
+        """
+        raise NotImplementedError
+
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        """Sum what all later steps would subtract from θ on account of some momentum.
+
+        Only 4-bit state needs it, to make up for its rounding. An estimate will do: take the rate
+        and v to stay as they are. An error in it adds noise to the weights, but no bias.
+
+        Args:
+            ops: The functions that `update` has.
+            s: The settings.
+            t: The number of the step that has just been taken.
+            m: An amount that is added to the first slot of `ratio`.
+            state: The state after the step, by name.
         """
         raise NotImplementedError
 
@@ -159,7 +176,7 @@ class Rule:
         def depth(member: str) -> int:
             return next(n for n, base in enumerate(cls.__mro__) if member in vars(base))
 
-        for claim in ("ratio", "ignores_denormals", "name"):
+        for claim in ("ratio", "later_steps", "ignores_denormals", "name"):
             if depth("update") < depth(claim):  # it was said of another update
                 setattr(cls, claim, vars(Rule)[claim])
 

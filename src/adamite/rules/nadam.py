@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from adamite.rules.adam import ADAM, moments, root, total_weight
+from adamite.rules.adam import ADAM, later_rate, moments, root, total_weight
 from adamite.rules.base import Rule, Scalar, Settings, Slot
 from adamite.rules.options import Amount, Betas, Term
 from adamite.tracing.ops import Math, Value
@@ -36,6 +36,13 @@ class NAdam(Rule):
         of_m = s.lr * w * mu_next / (1 - product * mu_next)
         step = (of_g * g + of_m * m) / (root(ops, s, t, v) + w * s.eps)
         return step, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
+
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        w = total_weight(s.beta2, t) ** 0.5
+        divisor = root(ops, s, t, state["exp_avg_sq"]) + w * s.eps
+        return later_rate(s, t) * momentum(s, t + 1) * (m / divisor)
 
 
 def momentum(s: Settings, t: Value) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from adamite.rules.adam import ADAM, corrected, moments, root, total_weight
+from adamite.rules.adam import ADAM, corrected, later_rate, moments, root, total_weight
 from adamite.rules.base import Rule, Settings, Slot
 from adamite.rules.options import Betas, Term
 from adamite.tracing.ops import Math, Value
@@ -25,14 +25,25 @@ class RAdam(Rule):
         self, ops: Math, s: Settings, t: Value, theta: Value, g: Value, state: Mapping[str, Value]
     ) -> tuple[Value, Mapping[str, Value]]:
         m, v = moments(s, g, state)
-        weight = total_weight(s.beta2, t)
-        most = 2 / (1 - s.beta2) - 1
-        rho = most - 2 * t * (1 - weight) / weight  # how many gradients v averages, in effect
-        trusted = rho > _FEWEST
-        r = ops.sqrt(_steadiness(ops, rho) / _steadiness(ops, most))
-        rate = corrected(s.lr, s.beta1, t) * ops.where(trusted, r * weight**0.5, 1.0)
+        trusted, r = _rectification(ops, s, t)
+        w = total_weight(s.beta2, t) ** 0.5
+        rate = corrected(s.lr, s.beta1, t) * ops.where(trusted, r * w, 1.0)
         divisor = ops.where(trusted, root(ops, s, t, v) + s.eps, 1.0)
         return rate * (m / divisor), {"exp_avg": m, "exp_avg_sq": v}
+
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        trusted, r = _rectification(ops, s, t)
+        divisor = root(ops, s, t, state["exp_avg_sq"]) + s.eps
+        return later_rate(s, t) * ops.where(trusted, r, 0.0) * (m / divisor)
+
+
+def _rectification(ops: Math, s: Settings, t: Value) -> tuple[Value, Value]:
+    """Say whether v is trusted at step t, and give the share of α that is then used."""
+    weight, most = total_weight(s.beta2, t), 2 / (1 - s.beta2) - 1
+    rho = most - 2 * t * (1 - weight) / weight  # how many gradients v averages, in effect
+    return rho > _FEWEST, ops.sqrt(_steadiness(ops, rho) / _steadiness(ops, most))
 
 
 def _steadiness(ops: Math, rho: Value) -> Value:

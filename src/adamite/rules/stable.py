@@ -3,7 +3,7 @@ vision-language models", with the options of optimi's class."""
 
 from collections.abc import Mapping
 
-from adamite.rules.adam import ADAM, corrected, moments, total_weight
+from adamite.rules.adam import ADAM, corrected, later_rate, moments, total_weight
 from adamite.rules.base import Rule, Scalar, Settings, Slot
 from adamite.rules.options import Amount, Betas, Flag, Term
 from adamite.tracing.ops import Math, Value
@@ -38,6 +38,12 @@ class StableAdamW(Rule):
         share = 1 / ops.where(rms > 1, rms, 1.0)  # so that a NaN stays in its own element
         step = corrected(s.lr * share * w, s.beta1, t) * (m / (ops.sqrt(v) + w * s.eps))
         return step, {"exp_avg": m, "exp_avg_sq": v, "rate_share": share}
+
+    def later_steps(
+        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
+    ) -> Value:
+        divisor = ops.sqrt(state["exp_avg_sq"]) + total_weight(s.beta2, t) ** 0.5 * s.eps
+        return later_rate(s, t) * state["rate_share"] * (m / divisor)
 
     def decay_rate(self, ops: Math, s: Settings, state: Mapping[str, Value]) -> Value:
         unit = ops.where((s.decouple_lr > 0) & (s.max_lr > 0), s.max_lr, 1.0)

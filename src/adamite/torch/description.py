@@ -88,6 +88,7 @@ class _Describer:
             reasons += _slowdowns(engine, request, param)
         else:
             engine, reasons = self._kinds[layout].engine(asked, request), ["its gradient is sparse"]
+        reasons += storage.options_of(self._rule, param, group)[1]
         elements = weights.numel() * (1 + weights.is_complex())
         return Member(name, label(engine), str(weights.device), form, elements, reasons)
 

@@ -8,9 +8,12 @@ from torch.nn.parameter import is_lazy
 
 from adamite import formats
 from adamite.formats import Format
+from adamite.formats.fallback import fall_back
+from adamite.formats.sparse import SPARSE_ADAM
 from adamite.rules.base import Rule
+from adamite.rules.options import Options
 from adamite.torch.compat import internals
-from adamite.torch.distributed import shards
+from adamite.torch.distributed import frameworks, shards
 from adamite.torch.groups import Group, real_name
 
 
@@ -25,6 +28,21 @@ def _try_operations(x: Tensor) -> None:
         ) from None
 
 
+def _real_shape(param: Tensor) -> tuple[int, ...]:
+    return (*param.shape, *[2] * param.is_complex())
+
+
+def options_of(rule: Rule, param: Tensor, group: Group) -> tuple[Options, list[str]]:
+    """Give the options that a parameter is stored under, and why they are not its group's."""
+    if group["state_bits"] != 4 or is_lazy(param):
+        return group, []
+    framework = frameworks.flattener(param)
+    obstacle = framework and f"{framework.name} has flattened it"
+    if rule is SPARSE_ADAM:
+        obstacle = "SparseAdam steps some rows alone"
+    return fall_back(group, _real_shape(param), shards.of_last_axis(param), obstacle)
+
+
 def format_of(
     rule: Rule, param: Tensor, grad: Tensor | None, group: Group, saved: Collection[str] = ()
 ) -> Format:
@@ -35,12 +53,12 @@ def format_of(
             raise TypeError(f"{rule.name} can't step {name} values; use a float of 16 bits or more")
     if internals.dispatches(local := shards.local(param)):
         _try_operations(local.detach())
-    form = formats.choose(rule, weights, gradient, group, saved)
+    form = formats.choose(rule, weights, gradient, options_of(rule, param, group)[0], saved)
     if not is_lazy(param):
-        form.check_shape((*param.shape, *[2] * param.is_complex()), shards.of_last_axis(param))
+        form.check_shape(_real_shape(param), shards.of_last_axis(param))
     if group["differentiable"] and form.narrow:
         raise TypeError(
             "differentiable=True can't pass through the stochastic rounding of 16-bit weights or "
-            "of 16- or 8-bit state; use float32 or float64"
+            "of narrow state; use float32 or float64"
         )
     return form

@@ -16,6 +16,7 @@ _FOR_SUBCLASSES = {
     "ratio",
     "applies_decay",
     "update",
+    "later_steps",
     "decay_rate",
     "check",
     "eval_weights",
@@ -60,7 +61,7 @@ def accept_rule(rule: Rule) -> Rule:
     if problem := _wrong_kinds(rule) or _wrong_references(rule) or _clash(rule):
         raise TypeError(f"Can't use the rule {rule.name}: {problem}.")
     _check_eval_weights(rule)
-    for flags, bits in [(False, 32), (True, 32), (False, 8)]:
+    for flags, bits in [(False, 32), (True, 32), (False, 8), (False, 4)]:
         given = {slot.when: flags for slot in rule.slots if slot.when}
         with contextlib.suppress(ValueError):  # the codec does not suit the rule
             storage = {"state_bits": bits, "master_weights": False}

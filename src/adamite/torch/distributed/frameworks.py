@@ -5,9 +5,10 @@ refused, with the name of the framework's own way.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from adamite.torch.compat import callers, fsdp
 
@@ -39,6 +40,8 @@ DEEPSPEED = Framework(
 )
 # Its partition is known, so the guards work: see `norm.py`.
 TORCH_ZERO = Framework("ZeroRedundancyOptimizer", {"ema_decay": _OWN_AVERAGE})
+# Only DeepSpeed's calls show which tensors are its own, and `describe()` is not called by it.
+_PARTITIONS: Any = WeakTensorKeyDictionary()
 
 
 def in_charge(params: Sequence[Tensor], under_zero: bool) -> Framework | None:
@@ -48,6 +51,15 @@ def in_charge(params: Sequence[Tensor], under_zero: bool) -> Framework | None:
     if fsdp.may_be_shards(params):
         return FSDP1
     return TORCH_ZERO if under_zero else None
+
+
+def flattener(param: Tensor) -> Framework | None:
+    """Name the framework that made this tensor by flattening the model's own, if one did."""
+    if fsdp.flattened([param]):
+        return FSDP1
+    if callers.is_deepspeed_partition():
+        _PARTITIONS[param] = None
+    return DEEPSPEED if param in _PARTITIONS else None
 
 
 def check_whole_tensors(rule: str, params: Sequence[Tensor]) -> None:

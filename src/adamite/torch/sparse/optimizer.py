@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from adamite.formats.sparse import SPARSE_ADAM
 from adamite.frontend import options
-from adamite.rules.adam import ADAM, EpsMode
+from adamite.rules.adam import EpsMode
 from adamite.rules.options import Options
 from adamite.torch import groups
 from adamite.torch.checkpoint.transport import CARRIER
@@ -18,7 +19,7 @@ from adamite.torch.sparse.plan import SparsePlan, check_no_average
 # Where torch's class, or this one, differs from Adam's defaults. A distributed checkpoint carries
 # the options that torch lacks in a key of its own.
 _UNLIKE_ADAM = {"eps_mode": "keras", "decoupled_weight_decay": True, CARRIER: None}
-_DEFAULTS = {name: x.default for name, x in groups.declared(ADAM).items()} | _UNLIKE_ADAM
+_DEFAULTS = {name: x.default for name, x in groups.declared(SPARSE_ADAM).items()} | _UNLIKE_ADAM
 
 
 class SparseAdam(DropIn, torch.optim.SparseAdam):
@@ -35,6 +36,7 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
 
     Args:
         weight_decay: Decoupled, as in `AdamW`, and only of the rows that are stepped.
+        state_bits: As in `Adam`, but 4 gives 8-bit state, since blocks need dense gradients.
         eps_mode: "keras" adds `eps` to √v, as torch's SparseAdam does, and "paper" to √v̂.
         **fixed: Adam's remaining options, such as `amsgrad`. Each is accepted only at the one
             value that it has here, so that an optimizer can be rebuilt from its `defaults`.
@@ -47,7 +49,7 @@ class SparseAdam(DropIn, torch.optim.SparseAdam):
         tensor([-0.1000,  0.0000, -0.1000])
     """
 
-    _rule = ADAM
+    _rule = SPARSE_ADAM
     _plan_type = SparsePlan
 
     def __init__(
