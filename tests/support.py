@@ -40,6 +40,19 @@ def reals(tensor):
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double().numpy().copy()
 
 
+def moments_of_nibbles(state):
+    """m and v from 4-bit state, by the manual's account of its bits."""
+    byte = np.asarray(state["nibbles"]).astype(int)
+    scales = np.asarray(state["nibble_scales"]).astype(int).repeat(32, -1) % 2**16
+
+    def at(octaves):
+        return 2 ** np.floor(octaves) * (1 + octaves % 1)
+
+    root = at(-40 + scales % 256 / 4 - byte % 16 * 2.0 ** (scales // 256 % 4 - 3))
+    ratio = byte // 16 / 7 * at(-(scales // 1024) / 4) * float(state["ratio_bound"])
+    return ratio * root, root**2
+
+
 def parameters(shapes, dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
     return [torch.randn(s, dtype=dtype, generator=generator).requires_grad_() for s in shapes]

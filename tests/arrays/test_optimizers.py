@@ -226,7 +226,7 @@ def test_a_parameter_that_changes_under_the_optimizer_is_refused(change):
     "options",
     [
         *({"lr": -1}, {"lr": math.nan}, {"betas": (1, 0.9)}, {"betas": (0.9,)}, {"eps": -1}),
-        *({"eps_mode": "tf"}, {"nonfinite": "no"}, {"max_grad_norm": 0}, {"state_bits": 4}),
+        *({"eps_mode": "tf"}, {"nonfinite": "no"}, {"max_grad_norm": 0}, {"state_bits": 2}),
         *({"seed": 1.5}, {"state_bits": 8, "amsgrad": True}),
     ],
     ids=str,

@@ -121,7 +121,7 @@ def _clash(rule: Rule) -> str | None:
     for name, option in rule.all_options.items():
         settings += option.numbers(name, option.default)
     _, *narrower = state.encodings(rule, state.narrowable(rule))
-    of_codecs = [key for codecs in narrower for key in state.keys_of(codecs)]
+    of_codecs = {key for codecs in narrower for key in state.keys_of(codecs)}
     keys = [*_TAKEN_KEYS, *of_codecs, *(part.name for part in rule.state)]
     for names in ([*_TAKEN_OPTIONS, *rule.options], settings, keys):
         for name in names:
