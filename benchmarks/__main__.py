@@ -28,6 +28,7 @@ PARTS = [
     "accumulation",
     "convergence",
     "finetune",
+    "four_bits",
     "minimize",
     "optax_speed",
     "optax_loss",

@@ -86,7 +86,7 @@ def digits_task(pixels=784):
     )
 
 
-def held_out_loss(contender, seed, make_model, data, lr, steps, batch):
+def held_out_loss(contender, seed, make_model, data, lr, steps, batch, warmup=0):
     dtype, make, options = contender
     x, y, x_test, y_test = data
     torch.manual_seed(seed)
@@ -94,7 +94,10 @@ def held_out_loss(contender, seed, make_model, data, lr, steps, batch):
     weights = {name: nn.Parameter(p.detach().to(dtype)) for name, p in model.named_parameters()}
     options = options | ({"seed": seed} if make is AdamW else {})
     optimizer = make(list(weights.values()), lr=lr, eps=1e-8, weight_decay=0.01, **options)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda t: min(1, (t + 1) / (warmup + 1)) * (1 + math.cos(math.pi * t / steps)) / 2,
+    )
 
     def loss(x, y):
         wide = {name: p.float() for name, p in weights.items()}

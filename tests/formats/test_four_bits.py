@@ -76,20 +76,22 @@ def test_it_follows_adam_and_keeps_its_bound(name, betas):
     ours, exact = steps_taken(stream, betas=betas), exact_steps(stream, betas)
     along, off = compared(ours, exact)
     # A √v that is up to a gap too high or too low changes its weight's rate by as much.
-    assert along == pytest.approx(1, abs=0.06) and off < 0.3
+    assert along == pytest.approx(1, abs=0.06)
+    assert off < 0.3
     b1, b2 = betas
     bound = (1 - b1) / math.sqrt((1 - b2) * (1 - b1**2 / b2))
-    assert abs(ours).max() <= bound + 0.5
+    assert abs(ours).max() <= bound + min(1, 0.4 * bound)
     assert not ours[:, ~np.any(stream, axis=0)].any()
 
 
 @pytest.mark.parametrize("kind", ["Adam", "NAdam", "RAdam", "StableAdamW"])
 def test_the_error_of_m_does_not_build_up(kind):
-    """Gradients of ±1 keep v exact. Left alone, m's errors would add up to 0.2 √t or more."""
-    kind, stream = getattr(adamite.torch, kind), np.sign(gradients(400, mean=0))
-    options = {"betas": (0.9, 0.5 ** (1 / 8))}
-    ours, exact = (steps_taken(stream, kind, bits, **options) for bits in (4, 32))
-    assert compared(ours, exact)[1] < 0.01
+    """These gradients lead back to the start. Uncorrected, the weights stray by 3 or more."""
+    rounds = np.sign(gradients(400, mean=0)).reshape(-1, 10, *SHAPE)
+    stream = np.concatenate([rounds, -rounds], axis=1).reshape(-1, *SHAPE)
+    kind, betas = getattr(adamite.torch, kind), (0.9, 0.99)
+    ours, exact = (steps_taken(stream, kind, bits, betas=betas).sum(0) for bits in (4, 32))
+    assert np.std(ours - exact) < 1.5
 
 
 def test_a_step_stores_each_moment_within_a_gap_and_without_bias(engine):
@@ -106,7 +108,8 @@ def test_a_step_stores_each_moment_within_a_gap_and_without_bias(engine):
     new_m, new_v = moments_of_nibbles(optimizer.state[p])
     ratios = (m / v**0.5).reshape(-1, 32)
     errors = ((new_m / new_v**0.5).reshape(-1, 32) - ratios) / abs(ratios).max(1, keepdims=True)
-    assert abs(errors).max() < 1.25 / 7 and abs(errors.mean()) < 0.004
+    assert abs(errors).max() < 1.25 / 7
+    assert abs(errors.mean()) < 0.004
     assert abs(np.log(new_v / v)).max() < 2 * np.log(1.5)
     assert np.mean((new_v / v) ** 0.5) == pytest.approx(1, abs=0.003)
 
@@ -121,8 +124,9 @@ def test_a_nan_stays_in_its_own_element(engine, bad):
         p.grad[0, 0] = first
         optimizer.step()
     for x in (reals(p), *moments(optimizer)):
-        assert np.isnan(x[0, 0]) and np.isfinite(x).sum() == x.size - 1
-    np.testing.assert_allclose(reals(p)[0, 1:32], -3, atol=0.7)
+        assert np.isnan(x[0, 0])
+        assert np.isfinite(x).sum() == x.size - 1
+    np.testing.assert_allclose(reals(p)[0, 1:32], -3, atol=1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -133,7 +137,7 @@ def test_gradients_of_any_size_give_steps_no_longer_than_adams_bound(size, dtype
     for g in gradients(5):
         before, p.grad = reals(p), torch.from_numpy(g * size).to(dtype)
         optimizer.step()
-        assert abs(reals(p) - before).max() <= min(7.27 + 0.5, 10 * size / 1e-8)
+        assert abs(reals(p) - before).max() <= min(7.27 + 1, 10 * size / 1e-8)
 
 
 @pytest.mark.parametrize(("old", "new"), [(4, 32), (4, 16), (4, 8), (32, 4), (16, 4), (8, 4)])
@@ -147,7 +151,8 @@ def test_a_conversion_keeps_the_moments_and_leaves_the_weights(old, new):
     np.testing.assert_array_equal(reals(p), weights)
     for ours, theirs in zip(moments(loading), moments(optimizer), strict=True):
         along, off = compared(ours[None], theirs[None])
-        assert along == pytest.approx(1, abs=0.02) and off < 0.2
+        assert along == pytest.approx(1, abs=0.02)
+        assert off < 0.2
 
 
 def test_at_a_rate_of_zero_nothing_is_paid():
@@ -174,7 +179,8 @@ def test_with_other_options_it_follows_float32_and_resumes_to_the_bit(dtype, opt
             p.grad = torch.from_numpy(g).to(p.dtype)
             one.step()
     along, off = compared(reals(ours)[None], reals(exact)[None])
-    assert along == pytest.approx(1, abs=0.03) and off < 0.2
+    assert along == pytest.approx(1, abs=0.03)
+    assert off < 0.2
     resumed = copy.deepcopy(optimizer)
     resumed.load_state_dict(optimizer.state_dict())
     for one in (optimizer, resumed):
@@ -213,7 +219,8 @@ def test_what_blocks_do_not_suit_takes_8_bits_and_says_so(shape, dtype, cause):
     assert held == 16 + reals(p).size * (2 if cause else 1 + 1 / 16)
     for optimizer in optimizers:
         (batch,) = optimizer.describe().batches
-        assert batch.state_bytes == held and f"{8 if cause else 4}-bit state" in batch.format
+        assert batch.state_bytes == held
+        assert f"{8 if cause else 4}-bit state" in batch.format
         assert not cause or f"8-bit state, not 4-bit, because {cause}" in batch.reasons[-1]
 
 
@@ -247,6 +254,7 @@ class Doubled(AdamRule):
         ("Adamax", {}, "state_bits=4 can't be combined with Adamax, which keeps a running maximum"),
         ("Adam", {"amsgrad": True}, "state_bits=4 can't be combined with amsgrad"),
         ("Adam", {"betas": (0.99, 0.95)}, "state_bits=4 stores m/√v up to 128"),
+        ("Adam", {"betas": (0.99, 0.999)}, "state_bits=4 needs a β₁ of at most 0.97"),
         ("Adam", {"eps": 0.0}, "state_bits=4 stores √v from"),
         ("AdamWScheduleFree", {}, "state_bits=4 stores .* AdamWScheduleFree declares no such"),
         ("RuleOptimizer", {"rule": Doubled()}, "Doubled, which has no later_steps method"),

@@ -1,19 +1,19 @@
 """4-bit state: both moments of a parameter in one byte, and two bytes of scales for each block.
 
-    nibbles  bits 7-4    m/√v, from -7 to 7 sevenths of the block's range; -8 marks a NaN
-             bits 3-0    √v, as a number of gaps below the block's top
-    scales   bits 15-10  the range, as a number of quarter octaves below the tensor's `ratio_bound`
-             bits 9-8    the gap: an eighth, a quarter or a half of an octave, or a whole one
-             bits 7-0    the top, as a number of quarter octaves above 2⁻⁴⁰
+    nibbles        bits 7-4    m/√v, from -7 to 7 sevenths of the block's range; -8 marks a NaN
+                   bits 3-0    √v, as a number of gaps below the block's top
+    nibble_scales  bits 15-10  the range, in quarter octaves below the tensor's `ratio_bound`
+                   bits 9-8    the gap: an eighth, a quarter or a half of an octave, or a whole one
+                   bits 7-0    the top, in quarter octaves above 2⁻⁴⁰
 
-Octaves are divided evenly, as a float32's bits divide them. So √v is rounded by adding noise to its
-bits, and a value that is on one block's grid stays put when the top moves or the gap narrows.
+An octave is divided evenly, as a float32's bits divide it. So √v is rounded by adding noise to its
+bits, and a value that was on a block's grid still is when the top moves or the gap narrows.
 
-Both fields are rounded at random. An error in m would go on moving the weight for as long as m
-remembers it, so the weight is at once moved the other way by the sum of all that.
+Both fields are rounded at random, without bias. But an error in m goes on moving the weight for as
+long as m remembers it. So the step moves the weight the other way, at once, by the sum of all that.
 """
 
-import os
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,27 +22,30 @@ from adamite.formats.packed import ROOT_BASE, ROOT_MAX, ROOT_MIN, Packed
 from adamite.rules.base import Rule, Settings, Slot
 from adamite.tracing.ops import Ops, Value
 
-_LEVELS, _NAN = 7, -8
-_LAST_CODE = 15
-# Sizes in steps of a float32, of which an octave has 2²³.
-_QUARTER = 1 << 21
+_LEVELS, _NAN_LEVEL, _LAST_CODE = 7, -8, 15
+# These count steps of a float32, of which an octave has 2²³.
 _FINEST = 20  # the finest gap is 2 to this power
-_ONE = 0x3F800000  # the bits of 1.0
+_QUARTER = 1 << 21
+_ONE = 0x3F800000
 _LEAST_RANGE = _ONE - 63 * _QUARTER
-# Gaps of a whole octave let √v stray by a factor of 4. They are worth that only when an outlier
-# would hold back most of its block, whose mean is then this far down, and not for a few idle weights.
+
+# Gaps of a whole octave let √v stray by a factor of 4. They are worth that when an outlier would
+# hold back most of its block, whose mean is then this far down, but not for a few idle weights.
 _DEEP = 18 * _QUARTER
-# In units of the rate. The payment is scaled down to keep within this, so that no step is much
-# longer than Adam's own could be.
-_LARGEST_PAYMENT = float(os.environ.get("CAP", 0.5))
+# A correction is scaled down to at most the rate, and to this share of Adam's longest step. A usual
+# one at β₁ = 0.9 is up to 0.7 times the rate.
+_SHARE_OF_BOUND = 0.4
+# The errors that m remembers widen its block's range, and so the next errors. At this β₁ they make
+# a third of its variance, and from 0.99 on they grow until they reach the bound.
+_LARGEST_BETA1 = 0.97
 
 
 class _Rounding(NamedTuple):
     arrays: dict[str, Value]
-    gap: Value
-    """The m that lies between two neighbouring codes."""
+    level: Value
+    """The m that one level stands for."""
     lost: Value
-    """The true m less the stored one, in gaps."""
+    """The true m less the stored one, in levels."""
 
 
 class Nibbles(Packed):
@@ -65,11 +68,11 @@ class Nibbles(Packed):
         byte, scales = stored["nibbles"], stored["nibble_scales"]
         top, shift = (scales & 0xFF) * _QUARTER + ROOT_BASE, ((scales >> 8) & 3) + _FINEST
         root = ops.from_bits(top - ((byte & _LAST_CODE) << shift))
-        unit = ops.from_bits(_ONE - ((scales >> 10) & 63) * _QUARTER)
-        unit = unit * ops.cast(stored["ratio_bound"] / _LEVELS, "float32")
-        level = ops.cast(byte >> 4, "float32")
-        root = ops.where(level > _NAN, root, float("nan"))
-        moments = level * unit * root, root * root if self._ratio.squared else root
+        share = ops.from_bits(_ONE - ((scales >> 10) & 63) * _QUARTER)
+        unit = share * ops.cast(stored["ratio_bound"] / _LEVELS, "float32")
+        root = ops.where(byte >> 4 > _NAN_LEVEL, root, math.nan)
+        m = ops.cast(byte >> 4, "float32") * unit * root
+        moments = m, root * root if self._ratio.squared else root
         return {name: ops.cast(x, compute) for name, x in zip(self.holds, moments, strict=True)}
 
     def encode(
@@ -78,52 +81,62 @@ class Nibbles(Packed):
         return self._round(ops, new, noise).arrays
 
     def correction(self, ops: Ops, s: Settings, new: Mapping[str, Value], noise: Noise) -> Value:
-        _, gap, lost = self._round(ops, new, noise)
-        gap = ops.cast(gap, new[self._ratio.m].dtype)
-        worth, most = self._rule.later_steps(ops, s, new["step"], gap, new), _LARGEST_PAYMENT * s.lr
-        return ops.cast(lost, gap.dtype) * ops.where(worth < most, worth, most)
+        _, level, lost = self._round(ops, new, noise)
+        dtype = new["weights"].dtype
+        most = s.lr * ops.minimum(_SHARE_OF_BOUND * new["ratio_bound"], 1.0)
+        worth = self._rule.later_steps(ops, s, new["step"], ops.cast(level, dtype), new)
+        # The limit is on the factor, which the noise does not touch, so the mean stays zero.
+        return ops.cast(lost, dtype) * ops.where(worth < most, worth, most)
+
+    def check(self, s: Settings) -> None:
+        super().check(s)
+        if getattr(s, "beta1", 0.0) > _LARGEST_BETA1:
+            raise ValueError(
+                f"state_bits=4 needs a β₁ of at most {_LARGEST_BETA1}, and at {s.beta1} its rounding "
+                "errors would swamp m. Use state_bits=8."
+            )
 
     def _round(self, ops: Ops, new: Mapping[str, Value], noise: Noise) -> _Rounding:
-        # Noise that keeps a stride can stay high for many steps, and lift a field by a gap in each.
-        noise = noise._replace(forgetting=None)
-        m, root, check = self._narrowed(ops, new)
-        sound = check == check
+        m, root, _ = self._narrowed(ops, new)
+        root = ops.where(root < ROOT_MIN, ROOT_MIN, root)
+        ratio = m / root
         # A NaN is kept out of the scales, so it harms no neighbour.
-        root = ops.where(sound, root, 0.0)
-        root = ops.where(root > ROOT_MIN, root, ROOT_MIN)
-        bound = new["ratio_bound"]
-        share = ops.where(sound, m / root, 0.0) * ops.cast(1 / bound, "float32")
-        share = ops.where(share < 1.0, share, 1.0)
-        share = ops.where(share > -1.0, share, -1.0)
-        root = ops.where(root < ROOT_MAX, root, ROOT_MAX)
+        sound = ratio == ratio
+        ratio = ops.where(sound, ratio, 0.0)
+        root = ops.where(sound, ops.where(root < ROOT_MAX, root, ROOT_MAX), ROOT_MIN)
 
-        largest = ops.max(ops.bits(abs(share)), over="block")
-        largest = _up_to_quarter(ops.where(largest > _LEAST_RANGE, largest, _LEAST_RANGE))
-        exact = share * (_LEVELS * 2.0**16 / ops.from_bits(largest))
-        level = (ops.cast(exact, "int32") + noise.even(1, 16)) >> 16
-        lost = exact * 2.0**-16 - ops.cast(level, "float32")
-        gap = root * (ops.from_bits(largest) * ops.cast(bound / _LEVELS, "float32"))
+        bound = ops.cast(new["ratio_bound"], "float32")
+        share = ops.bits(ops.from_bits(ops.max(ops.bits(abs(ratio)), over="block")) / bound)
+        share = ops.where(share < _ONE, ops.where(share > _LEAST_RANGE, share, _LEAST_RANGE), _ONE)
+        share = _up_to_quarter(share)
+        unit = ops.from_bits(share) * (bound / _LEVELS)
+        # With 16 bits of fraction, adding the noise and shifting rounds exactly.
+        exact, most = ratio * (2.0**16 / unit), _LEVELS * 2.0**16
+        exact = ops.where(exact < most, exact, most)
+        exact = ops.where(exact > -most, exact, -most)
+        level = (ops.cast(exact, "int32") + noise.fresh(1)) >> 16
 
-        code, root_scales = _round_root(ops, ops.bits(root), noise)
+        code, root_scales = _round_root(ops, ops.bits(root), noise.fresh(2))
         arrays = {
-            "nibbles": (ops.where(sound, level, _NAN) << 4) | code,
-            "nibble_scales": (((_ONE - largest) << 5) >> 16) | root_scales,
+            "nibbles": (ops.where(sound, level, _NAN_LEVEL) << 4) | code,
+            "nibble_scales": (((_ONE - share) << 5) >> 16) | root_scales,
         }
-        return _Rounding(arrays, gap, lost)
+        return _Rounding(arrays, unit * root, exact * 2.0**-16 - ops.cast(level, "float32"))
 
 
-def _round_root(ops: Ops, root: Value, noise: Noise) -> tuple[Value, Value]:
+def _round_root(ops: Ops, root: Value, noise: Value) -> tuple[Value, Value]:
     """Give each element's code, and the block's gap and top, from the bits of √v."""
     highest = ops.max(root, over="block")
     span = highest + ops.max(0 - root, over="block")
     depth = highest - ops.cast(ops.sum(root >> 5, over="block"), "int32")  # of the mean
     # Take the finest gap whose codes reach the lowest, though rounding the top may use up two.
-    width = _exceeds(span, 13 << _FINEST) + _exceeds(span, 14 << _FINEST + 1)
-    width = width + (_exceeds(span, 14 << _FINEST + 2) & _exceeds(depth, _DEEP))
+    width = _exceeds(span, 13 << _FINEST) + _exceeds(span, 14 << (_FINEST + 1))
+    width = width + (_exceeds(span, 14 << (_FINEST + 2)) & _exceeds(depth, _DEEP))
     shift = width + _FINEST
     top = _up_to_quarter((((highest - 1) >> shift) + 1) << shift)
-    random = (noise.even(0, _FINEST + 3) + 64) >> (3 - width)  # 64 is half of its last bit
-    code = (top - root + random) >> shift
+    # The distance is rounded to the nearest 2¹⁶th of a gap, which a slow β₂ could otherwise feel.
+    start = ((top >> (shift - 17)) + 1) << (shift - 17)
+    code = (((start - root) >> (shift - 16)) + noise) >> 16
     return ops.where(code < _LAST_CODE, code, _LAST_CODE), (width << 8) | ((top - ROOT_BASE) >> 21)
 
 

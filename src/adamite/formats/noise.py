@@ -49,13 +49,15 @@ class Noise(NamedTuple):
     forgetting: Value = None
     """1 - β₂, if the elements are rounded at every step."""
 
-    def fresh(self) -> Value:
+    def fresh(self, field: int = 0) -> Value:
         """Draw 16 bits that are new at every step, for 16-bit weights and moments.
 
         Each rounding is unbiased whatever the others did, so they can share them. The salt keeps
-        them new when t is not, as in an optimizer that is made again or rewound.
+        them new when t is not, as in an optimizer that is made again or rewound. Roundings
+        that feed one another in a step must each name a `field` of their own.
         """
-        return (self._spread(self._key(1), self._key(2), 16) + self._salt(_IRREGULAR)) & 0xFFFF
+        order, offset = (self._key(n - 2 * field) for n in (1, 2))
+        return (self._spread(order, offset, 16) + self._salt(_IRREGULAR)) & 0xFFFF
 
     def even(self, field: int, bits: int, stride: Value = None) -> Value:
         """Draw bits that advance by a fixed stride at each step, for one field of 8-bit state.

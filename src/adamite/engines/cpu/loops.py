@@ -24,7 +24,7 @@ class Run:
     ) -> None:
         """`operands` holds each one's first address, stride and item size."""
         self.code, self.start, self._count = start.code, start, count
-        self._operands, self._width = operands, width
+        self._operands, self.width = operands, width
         self._dense = self.code.constant(1, "bool")
         for _, stride, size in operands.values():
             self._dense = self._dense & (stride == size)
@@ -38,7 +38,7 @@ class Run:
         with self.code.repeat(lambda: self.done.get() < end) as leave_if:
             i = self.done.get()
             yield {k: base + i * size for k, (base, _, size) in self._operands.items()}, leave_if
-            self.done.set(i + self._width)
+            self.done.set(i + self.width)
 
     @contextmanager
     def elements(self, width: int = 1) -> Iterator[dict[str, Vector]]:
@@ -46,7 +46,7 @@ class Run:
 
         With a `width`, it takes so many at a time, and leaves what it can't take so.
         """
-        end = self.done.get() + self._width
+        end = self.done.get() + self.width
         end = self.code.where(self._dense & (end < self._count), end, self._count)
         if width > 1:
             end = self.code.where(self._dense, end - (width - 1), 0)

@@ -2,25 +2,25 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
-from adamite.engines.cpu import native
+from adamite.engines.cpu import native, stages
+from adamite.engines.cpu.control import least
 from adamite.engines.cpu.loops import CACHE_LINE, RowReader, Run
 from adamite.engines.cpu.vector_ops import Variable, Vector
-from adamite.formats import ITEMSIZE, Program, noise
+from adamite.formats import ITEMSIZE, noise
 from adamite.formats.phases import Pass, Phase
 from adamite.formats.program import INDEX
-from adamite.tracing import Name
+from adamite.tracing import Name, Scope
 from adamite.tracing.ops import BLOCK, identity, merged, term
 
 # Elements in a vector: two registers of float32, which fill one with 16-bit words.
 _WIDTH = 32 if native.has_feature("avx512bw") else 16
 # The same on every CPU, so that sums are too.
 _SUM_WIDTH = 16
-# A narrow format's step is one chain of some 100 cycles, too long for a core to overlap with the
-# next. As two loops over this many elements, joined by a buffer in L1, it runs a quarter faster.
+# The elements that go through all of a step's `stages` together.
 _STRIP = noise.PERIOD
-# The two loops take turns at memory, which hides the streams from the hardware's prefetcher.
+# The loops take turns at memory, which hides the streams from the hardware's prefetcher.
 _PREFETCH_AHEAD = 2 * _STRIP
 
 _Addresses = dict[str, Vector]
@@ -48,7 +48,7 @@ class _Elements:
         """Give the operands and the coefficients. The compiler drops whatever goes unused."""
         program, given = self.program, dict(self.coefficients)
         for name, address in addresses.items():
-            lanes = 1 if name in program.per_block else width
+            lanes = width // BLOCK if name in program.per_block else width
             dtype = self.dtypes[name]
             given[name] = self.code.load(address, dtype, lanes, program.compute, self._pairs(lanes))
         return given
@@ -57,80 +57,123 @@ class _Elements:
         for name, x in values.items():
             self.code.store(addresses[name], self.dtypes[name], x, self._pairs(x.width))
 
+    def store_results(
+        self, addresses: _Addresses, given: dict[str, Vector], results: Mapping[str, Name]
+    ) -> None:
+        """Work out and store only some of the step's results."""
+        values = self.program.graph.run(self.code, self.coefficients | given, results.values())
+        self.store(addresses, {key: values[name] for key, name in results.items()})
+
     def blocks(self, run: Run, written: Iterable[str], visit: Callable[[_Addresses], None]) -> None:
         """Visit each block. Its values are then vectors, and its reductions single numbers."""
         with run.blocks(written) as addresses:
-            number = (run.start + run.done.get()) // BLOCK
-            for name in self.program.per_block:
-                addresses[name] = self.row.address_of(name) + number * ITEMSIZE[self.dtypes[name]]
-            visit(addresses)
+            visit(addresses | self.of_blocks(run))
+
+    def of_blocks(self, run: Run) -> _Addresses:
+        """Find the items that belong to the block at which a run now stands."""
+        number = (run.start + run.done.get()) // BLOCK
+        sizes = {name: ITEMSIZE[self.dtypes[name]] for name in self.program.per_block}
+        return {name: self.row.address_of(name) + number * size for name, size in sizes.items()}
 
     def step(self, run: Run, width: int, addresses: _Addresses) -> None:
         given = self.load(addresses, width) | {INDEX: self.index(run, width)}
         self.store(addresses, self.program.step(self.code, given))
 
 
-def _carried(program: Program) -> list[Name]:
-    """Name what the first loop hands to the second. It makes the new slots and takes the roots."""
-    graph, nodes = program.graph, program.graph.nodes
-    _, *slots = program.unrounded.values()
-    # A product is left to the second loop, or it could not be fused with a sum there.
-    early = {name for name in slots if nodes[name].operation not in ("mul", "input")}
-    early |= {name for name, node in nodes.items() if node.operation == "sqrt" and node.per_element}
-    wanted = [*program.results(nans=False).values(), *program.nan_checks]
-    return [name for name in graph.sources(wanted, {*early, *program.totals}) if name in early]
+class _Strip:
+    """Emits loops over the strip at which a run stands, and holds the buffers that join them."""
+
+    def __init__(self, elements: _Elements, run: Run) -> None:
+        self._elements, self._run, self._code = elements, run, elements.code
+        self._nodes = elements.program.graph.nodes
+        self._buffers: dict[Name, Vector] = {}
+        self.periodic = stages.periodic(elements.program)
+        if self.periodic:
+            self.begin()
+            self.fill(self.periodic)
+
+    def begin(self) -> None:
+        """Take the strip that starts where the run now stands."""
+        self._start, last = self._run.done.get(), self._run.vectors_end
+        self.end = least(self._start + _STRIP, last)
+
+    def _place(self, name: Name) -> tuple[Vector, Vector]:
+        """Give a value's buffer, and the item of it at which the run now stands."""
+        node = self._nodes[name]
+        if name not in self._buffers:
+            self._buffers[name] = self._code.scratch(_STRIP * ITEMSIZE.get(node.dtype, 4))
+        return self._buffers[name], (self._run.done.get() - self._start) // _elements_in(node.scope)
+
+    def read(self, names: Iterable[Name], count: int) -> dict[str, Vector]:
+        """Load what some buffers hold for so many elements."""
+        values: dict[str, Vector] = {}
+        for name in names:
+            node, (buffer, item) = self._nodes[name], self._place(name)
+            width = max(1, count // _elements_in(node.scope))
+            values[name] = self._code.read(buffer, node.dtype, width, item)
+        return values
+
+    def save(self, given: dict[str, Vector], names: list[Name]) -> None:
+        for name, x in self._elements.program.graph.run(self._code, given, names).items():
+            buffer, item = self._place(Name(name))
+            self._code.write(buffer, x, item)
+
+    def given(self, addresses: _Addresses, loads: Iterable[Name]) -> dict[str, Vector]:
+        """Give all that a loop has at hand for one vector."""
+        elements, width = self._elements, self._run.width
+        index = elements.index(self._run, width)
+        return elements.load(addresses, width) | {INDEX: index} | self.read(loads, width)
+
+    def fill(self, names: list[Name], loads: Iterable[Name] = (), prefetch: bool = False) -> None:
+        """Put some values of each element into their buffers."""
+        with self._run.vectors(self.end) as (addresses, _):
+            for name, address in addresses.items() if prefetch else ():
+                size = ITEMSIZE[self._elements.dtypes[name]]
+                for offset in range(0, self._run.width * size, CACHE_LINE):
+                    self._code.prefetch(address + (_PREFETCH_AHEAD * size + offset))
+            self.save(self.given(addresses, loads), names)
+        self._run.done.set(self._start)
 
 
-def _periodic(program: Program) -> list[Name]:
-    """Name the noise that repeats in every strip, in the last form that it takes by itself."""
-    nodes, alone = program.graph.nodes, {program.place}
-    used = program.graph.sources(program.results(nans=False).values(), program.totals)
-    for name in used:
-        reads = {x for x in nodes[name].reads if nodes[x].per_element}
-        if reads and reads <= alone:
-            alone.add(name)
-    others = [name for name in used if name not in alone and nodes[name].per_element]
-    return [*dict.fromkeys(x for name in others for x in nodes[name].reads if x in alone)]
+def _elements_in(scope: Scope) -> int:
+    return BLOCK if scope is Scope.BLOCK else 1
 
 
 def _narrow_vectors(elements: _Elements, run: Run) -> None:
     code, program, graph = elements.code, elements.program, elements.program.graph
-    carried, periodic = _carried(program), _periodic(program)
-    dtypes = {name: graph.nodes[name].dtype for name in (*carried, *periodic)}
-    buffers = {name: code.scratch(_STRIP * ITEMSIZE.get(x, 4)) for name, x in dtypes.items()}
-
-    def buffered(name: Name, start: Vector) -> Vector:
-        address: Vector = buffers[name] + (run.done.get() - start) * ITEMSIZE.get(dtypes[name], 4)
-        return address
-
-    def fill(names: list[Name], prefetch: bool) -> tuple[Vector, Vector]:
-        """Put some values of the next strip into their buffers, and give its start and its end."""
-        start = run.done.get()
-        end = code.where(start + _STRIP < run.vectors_end, start + _STRIP, run.vectors_end)
-        with run.vectors(end) as (addresses, _):
-            for name, address in addresses.items() if prefetch else ():
-                size = ITEMSIZE[elements.dtypes[name]]
-                for offset in range(0, _WIDTH * size, CACHE_LINE):
-                    code.prefetch(address + (_PREFETCH_AHEAD * size + offset))
-            given = elements.load(addresses, _WIDTH) | {INDEX: elements.index(run, _WIDTH)}
-            for name, x in graph.run(code, given, names).items():
-                code.write(buffered(Name(name), start), x)
-        run.done.set(start)
-        return start, end
-
-    if periodic:
-        fill(periodic, prefetch=False)
+    strip, carried = _Strip(elements, run), stages.carried(program)
     with code.repeat(lambda: run.done.get() < run.vectors_end) as leave_strips_if:
-        start, end = fill(carried, prefetch=elements.row.streams)
-        with run.vectors(end) as (addresses, leave_if):
-            given = elements.load(addresses, _WIDTH) | {INDEX: elements.index(run, _WIDTH)}
-            given |= {k: code.read(buffered(k, start), x, _WIDTH) for k, x in dtypes.items()}
+        strip.begin()
+        strip.fill(carried, prefetch=elements.row.streams)
+        with run.vectors(strip.end) as (addresses, leave_if):
+            given = strip.given(addresses, [*carried, *strip.periodic])
             checks = graph.run(code, given, program.nan_checks)
             new = program.step(code, given | checks, nans=False)
             # One test here spares each rounding its own. NaNs go an element at a time.
             leave_if(code.any_nan(functools.reduce(operator.add, checks.values())))
             elements.store(addresses, new)
-        leave_strips_if(run.done.get() < end)
+        leave_strips_if(run.done.get() < strip.end)
+
+
+def _strips_of_blocks(elements: _Elements, run: Run) -> None:
+    """Step whole strips. What each block has one of is worked out for all of them in a vector."""
+    code, program, strip = elements.code, elements.program, _Strip(elements, run)
+    *earlier, last = stages.of_blocks(program, strip.periodic)
+    first_loop = next((stage for stage in earlier if stage.scope is Scope.ELEMENT), None)
+    of_blocks = {key: x for key, x in program.results().items() if key in program.per_block}
+    of_elements = {key: x for key, x in program.results().items() if key not in of_blocks}
+    with code.repeat(lambda: run.done.get() + _STRIP <= run.vectors_end):
+        strip.begin()
+        addresses = elements.of_blocks(run)
+        for stage in earlier:
+            if stage.scope is Scope.BLOCK:
+                given = elements.load(addresses, _STRIP) | strip.read(stage.loads, _STRIP)
+                strip.save(given, stage.saves)
+            else:
+                strip.fill(stage.saves, stage.loads, prefetch=stage is first_loop)
+        elements.store_results(addresses, strip.read(last.loads, _STRIP), of_blocks)
+        with run.vectors(strip.end) as (addresses, _):
+            elements.store_results(addresses, strip.given(addresses, last.loads), of_elements)
 
 
 def update(row: RowReader, _: None, *arguments: Vector) -> None:
@@ -139,8 +182,9 @@ def update(row: RowReader, _: None, *arguments: Vector) -> None:
     program = row.program
     elements = _Elements(row, program, row.shared(*addresses_and_clip))
     names = [name for name in program.operands if name not in program.per_block]
-    with row.runs(names, first, last, _WIDTH) as run:
+    with row.runs(names, first, last, BLOCK if program.blocked else _WIDTH) as run:
         if program.blocked:
+            _strips_of_blocks(elements, run)
             elements.blocks(run, program.results(), functools.partial(elements.step, run, BLOCK))
             return
         if program.narrow:

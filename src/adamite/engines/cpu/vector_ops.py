@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from adamite.tracing.ops import Kind, Ops, Over, merged
+from adamite.tracing.ops import BLOCK, Kind, Ops, Over, merged
 
 _TYPES = {
     "float64": ir.DoubleType(),
@@ -202,20 +202,28 @@ class Code(Ops):
             instruction = "sext" if wider else "trunc"
         return x.like(getattr(self.builder, instruction)(x.value, _type(dtype, x.width)), dtype)
 
-    def read(self, address: Vector, dtype: str, width: int = 1) -> Vector:
-        pointer = self.builder.inttoptr(address.value, _type(dtype, width).as_pointer())
+    def read(
+        self, address: Vector, dtype: str, width: int = 1, item: Vector | None = None
+    ) -> Vector:
+        """Read from an address, or so many items on. LLVM folds only the latter into a load."""
+        pointer = self._pointer(address, dtype, width, item)
         return Vector(self, self.builder.load(pointer, align=1), dtype, width)
 
-    def write(self, address: Vector, x: Vector) -> None:
-        pointer = self.builder.inttoptr(address.value, x.value.type.as_pointer())
-        self.builder.store(x.value, pointer, align=1)
+    def write(self, address: Vector, x: Vector, item: Vector | None = None) -> None:
+        self.builder.store(x.value, self._pointer(address, x.dtype, x.width, item), align=1)
+
+    def _pointer(self, address: Vector, dtype: str, width: int, item: Vector | None) -> Any:
+        pointer = self.builder.inttoptr(address.value, _TYPES[dtype].as_pointer())
+        if item is not None:
+            pointer = self.builder.gep(pointer, [item.value])
+        return self.builder.bitcast(pointer, _type(dtype, width).as_pointer())
 
     def scratch(self, size: int) -> Vector:
         """Reserve so many bytes on the stack, from the start of a cache line. Give the address."""
         with self.builder.goto_entry_block():
             slot = self.builder.alloca(ir.ArrayType(_TYPES["int8"], size))
-        slot.align = 64
-        return Vector(self, self.builder.ptrtoint(slot, _TYPES["int64"]), "int64")
+            slot.align = 64
+            return Vector(self, self.builder.ptrtoint(slot, _TYPES["int64"]), "int64")
 
     def prefetch(self, address: Vector) -> None:
         """Ask for a cache line. It is a hint, and harmless at any address."""
@@ -270,11 +278,14 @@ class Code(Ops):
         return Vector(self, self.builder.icmp_unsigned("!=", mask, mask.type(0)), "bool")
 
     def reduce(self, x: Vector, kind: Kind, over: Over = "block") -> Vector:
-        """Merge a vector's lanes into one value, in a fixed order. A block is one vector."""
-        while x.width > 2:
-            half = x.width // 2
-            x = merged(self, kind, *(self.shuffle(x, x, range(i, i + half)) for i in (0, half)))
-        if x.width == 1:
+        """Merge the lanes of each block in a vector, or all of a shorter one, in a fixed order."""
+        size = min(x.width, BLOCK)
+        while size > 1 and x.width > 2:
+            lows = [lane for lane in range(x.width) if lane % size < size // 2]
+            size //= 2
+            halves = (self.shuffle(x, x, [lane + i for lane in lows]) for i in (0, size))
+            x = merged(self, kind, *halves)
+        if size == 1:
             return x
         lanes = (self.builder.extract_element(x.value, _TYPES["int32"](i)) for i in (0, 1))
         total: Vector = merged(self, kind, *(Vector(self, lane, x.dtype) for lane in lanes))
