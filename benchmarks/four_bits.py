@@ -62,7 +62,7 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "distilgpt2": Task(pretrained, (1e-4, 2e-4, 4e-4), 1, 3, (REFERENCE, "4-bit", "torchao")),
+    "distilgpt2": Task(pretrained, (5e-5, 1e-4, 2e-4), 1, 3, (REFERENCE, "4-bit", "torchao")),
     "Transformer on text": Task(small(convergence.text_task), (5e-3, 1e-2, 2e-2), 2, 3),
     # The first 16 pixels, which are all but blank, are left out to make whole blocks.
     "Network on MNIST": Task(

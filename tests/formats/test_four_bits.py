@@ -48,7 +48,7 @@ def steps_taken(stream, kind=Adam, state_bits=4, **options):
 
 
 def compared(ours, exact):
-    """How far the weights went along the exact path, and how far off it, as shares of its length."""
+    """How far the weights went along the exact path, and how far off it, for its length."""
     ours, exact = ours.sum(0).ravel(), exact.sum(0).ravel()
     return ours @ exact / (exact @ exact), np.linalg.norm(ours - exact) / np.linalg.norm(exact)
 

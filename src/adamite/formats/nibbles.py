@@ -92,8 +92,8 @@ class Nibbles(Packed):
         super().check(s)
         if getattr(s, "beta1", 0.0) > _LARGEST_BETA1:
             raise ValueError(
-                f"state_bits=4 needs a β₁ of at most {_LARGEST_BETA1}, and at {s.beta1} its rounding "
-                "errors would swamp m. Use state_bits=8."
+                f"state_bits=4 needs a β₁ of at most {_LARGEST_BETA1}, and at {s.beta1} its "
+                "rounding errors would swamp m. Use state_bits=8."
             )
 
     def _round(self, ops: Ops, new: Mapping[str, Value], noise: Noise) -> _Rounding:

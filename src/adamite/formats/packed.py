@@ -61,8 +61,8 @@ class Packed(Codec):
         for slot in slots:
             if slot.name not in self.holds:
                 raise ValueError(
-                    f"state_bits={self.bits} can't be combined with {slot.when or rule.name}: it stores two "
-                    f"slots, and has no room for {slot.name}. Use state_bits=16."
+                    f"state_bits={self.bits} can't be combined with {slot.when or rule.name}: "
+                    f"it stores two slots, and has no room for {slot.name}. Use state_bits=16."
                 )
 
     def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
@@ -119,13 +119,13 @@ class Packed(Codec):
         if (bound := self._ratio.limit(s)) > LARGEST_BOUND:
             reach = "has no bound" if math.isinf(bound) else f"can reach {bound:.0f}"
             raise ValueError(
-                f"state_bits={self.bits} stores m/√v up to {LARGEST_BOUND:.0f}, and with these settings it "
-                f"{reach}. Use state_bits=16, or change the betas."
+                f"state_bits={self.bits} stores m/√v up to {LARGEST_BOUND:.0f}, and with these "
+                f"settings it {reach}. Use state_bits=16, or change the betas."
             )
         if getattr(s, "eps", ROOT_MIN) < ROOT_MIN:
             raise ValueError(
-                f"state_bits={self.bits} stores √v from 2**-40 (9.1e-13) up, so eps={s.eps} would act "
-                "as a larger one. Use state_bits=16, or a larger eps."
+                f"state_bits={self.bits} stores √v from 2**-40 (9.1e-13) up, so eps={s.eps} "
+                "would act as a larger one. Use state_bits=16, or a larger eps."
             )
 
 

@@ -43,7 +43,7 @@ class Program(Pass):
         self.operands, self.scalars, self.compute = operands, scalars, compute
         self.settings = rule.setting_names
         self.narrow = any(codec.narrow for codec in codecs)
-        read_only = [GRADIENT] if operands["gradient"] == CODES else []
+        read_only: list[Codec] = [GRADIENT] if operands["gradient"] == CODES else []
         self.per_block = [key for codec in (*codecs, *read_only) for key in codec.per_block]
         """The operands that have one item for each block."""
 
