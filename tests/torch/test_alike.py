@@ -11,12 +11,13 @@ from adamite.torch import AdamW, NAdam, StableAdamW, report
 from adamite.torch.views import sample
 from tests.support import assert_same, parameters, snapshot, train
 
-FORMATS = [{}, {"state_bits": 16}, {"state_bits": 8, "master_weights": True}]
+FORMATS = [{}, {"state_bits": 16}, {"state_bits": 8, "master_weights": True}, {"state_bits": 4}]
 
 
 def look_alikes(dtype=torch.float32):
-    """Cohorts in two layouts, of scalars, of nothing, and of more than one stack."""
-    params = parameters([(2, 3, 3, 5)] * 6 + [(), (0, 3)] * 2 + [(50_000,)] * 3, dtype)
+    """Cohorts in two layouts, of scalars, of nothing, of two stacks, and of an odd size."""
+    shapes = [(4, 6, 6, 32)] * 6 + [(), (0, 3)] * 2 + [(3, 16_384)] * 3 + [(3, 5)] * 2
+    params = parameters(shapes, dtype)
     for param in params[:3]:
         param.data = param.data.contiguous(memory_format=torch.channels_last)
     return params
@@ -33,16 +34,18 @@ def trained(make, params, **options):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
 @pytest.mark.parametrize("old", FORMATS, ids=str)
-def test_each_is_loaded_as_it_would_be_alone(old, dtype):
+def test_each_is_loaded_and_exported_as_it_would_be_alone(old, dtype):
     params = look_alikes(dtype)
     saved = trained(AdamW, params, engine="torch", **old).state_dict()
     for new in FORMATS:
         together = AdamW(params, **new)
         together.load_state_dict(saved)
+        exported = together.torch_state_dict()["state"]
         for n, param in enumerate(params):
             alone, group = AdamW([param], **new), saved["param_groups"][0] | {"params": [n]}
             alone.load_state_dict({"state": {n: saved["state"][n]}, "param_groups": [group]})
             assert_same(together.state[param], alone.state[param])
+            assert_same(exported[n], alone.torch_state_dict()["state"][0])
             for key, x in together.state[param].items():
                 assert x.stride() == alone.state[param][key].stride()
                 assert x.untyped_storage().nbytes() == x.nbytes
@@ -124,6 +127,7 @@ def test_describe_tells_of_the_one_that_differs():
     [
         (AdamW, torch.complex64, {}),
         (AdamW, torch.bfloat16, FORMATS[2]),
+        (AdamW, torch.float32, FORMATS[3]),
         (NAdam, torch.float32, {}),
         (StableAdamW, torch.float32, {"lr": 0.01}),
         (AdamW, torch.float32, {"grad_bits": 8}),

@@ -5,7 +5,8 @@ Such parameters are a cohort. Small ones can also be stacked, and then share eac
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from itertools import repeat
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -19,15 +20,18 @@ from adamite.torch.gradients.tensor import ByteGradient
 
 T = TypeVar("T")
 
-_facts = attrgetter("dtype", "device", "shape")
+_facts = attrgetter("__class__", "dtype", "device", "shape", "layout")
 
 
 def look(value: Any) -> Hashable:
-    """Sum up a plain dense tensor or a number, without its values. All else is only like itself."""
+    """Sum up a plain tensor or a number, without its values. All else is only like itself."""
     kind: Any = type(value)
-    if is_plain(kind) and value.layout is torch.strided and not value.is_nested:
-        return kind, _facts(value), value.stride()
-    return kind if kind is float or kind is int else id(value)
+    if not is_plain(kind):
+        return kind if kind is float or kind is int else id(value)
+    try:
+        return _facts(value), value.stride()
+    except RuntimeError:  # it is nested or compressed
+        return id(value)
 
 
 def look_of_parameter(param: Tensor) -> Hashable:
@@ -69,6 +73,16 @@ def cohorts(members: Iterable[T], looks: Iterable[Hashable]) -> list[list[T]]:
     for member, key in zip(members, looks, strict=True):
         found[key].append(member)
     return [*found.values()]
+
+
+def columns(entries: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """Gather a cohort's state by its keys."""
+    return {key: [*map(itemgetter(key), entries)] for key in entries[0]}
+
+
+def rows(state: Mapping[str, Sequence[Any]]) -> list[dict[str, Any]]:
+    """Undo `columns`, for state that has some keys."""
+    return [*map(dict, map(zip, repeat(state), zip(*state.values(), strict=True)))]
 
 
 def stacks(cohort: Sequence[T], param: Tensor) -> list[Sequence[T]]:

@@ -6,9 +6,9 @@ The first one's state stands for all in everything but its values, which are che
 import copy
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import compress, repeat
+from itertools import compress
 from math import inf
-from operator import itemgetter, not_
+from operator import not_
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ def loaded(
     first = _translated(rule, param, entries[0], group, is_ours)
     if alike.look_of_state(first) != alike.look_of_state(entries[0]):
         entries = [first, *(_translated(rule, param, x, group, is_ours) for x in entries[1:])]
-    saved = {key: [*map(itemgetter(key), entries)] for key in first}
+    saved = alike.columns(entries)
     # A lazy module's parameter has no shape yet, so its state is checked at the first step.
     ours = () if is_lazy(param) else shared_state.known_keys(rule)
     new: dict[str, Sequence[Any]] = {
@@ -46,8 +46,7 @@ def loaded(
     for slot in () if ours or is_ours else rule.slots:  # all that can be checked with no shape
         if _has_values(first.get(slot.name)):
             _check_range(slot, states.real_shard(first[slot.name]), is_ours)
-    rows = zip(*new.values(), strict=True) if new else [()] * len(entries)
-    return [*map(dict, map(zip, repeat(new), rows))]
+    return alike.rows(new) or [{} for _ in entries]
 
 
 def _translated(rule: Rule, param: Tensor, saved: Any, group: Group, is_ours: bool) -> State:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from adamite import formats
 from adamite.formats import average
@@ -14,7 +15,7 @@ from adamite.frontend import checks, options, spikes
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.rules.options import Options
-from adamite.torch import groups, storage
+from adamite.torch import alike, groups, storage
 from adamite.torch import state as states
 from adamite.torch.average.keeper import is_buffer_key
 from adamite.torch.average.saving import NAMES
@@ -43,9 +44,9 @@ def without_strays(optimizer: Any) -> Any:
     """Give the optimizer, or a stand-in without the state of parameters that left its groups."""
     members = {id(param) for group in optimizer.param_groups for param in group["params"]}
     state = optimizer.state
-    if members.issuperset(id(key) for key in state if isinstance(key, torch.Tensor)):
+    if members.issuperset(id(key) for key in state if isinstance(key, Tensor)):
         return optimizer
-    kept = {k: x for k, x in state.items() if id(k) in members or not isinstance(k, torch.Tensor)}
+    kept = {k: x for k, x in state.items() if id(k) in members or not isinstance(k, Tensor)}
     if any(entry for key, entry in state.items() if key not in kept):
         warnings.warn(
             "optimizer.state holds state for a parameter that is in no group, which is not "
@@ -82,7 +83,7 @@ def written(
     state, distributed = saved["state"], callers.is_distributed_state_dict()
     param_groups = optimizer.param_groups
     # Shards are read in place from a folder, which holds the scalars as tensors.
-    if fsdp.flattened(param for param, _ in groups.places(param_groups)):
+    if fsdp.flattened(param for group in param_groups for param in group["params"]):
         state = transport.in_one_dtype(rule, state)
     else:
         if distributed:
@@ -155,24 +156,19 @@ def for_torch(
                     f"torch has no {name}={group[name]!r}. Set it to {extras[name]!r} in every "
                     "group first."
                 )
-    state, known = dict(saved["state"]), shared_state.known_keys(rule)
-    for param, where in groups.places(param_groups):
-        key = saved["param_groups"][where.group]["params"][where.position]
+    state, members, looks = dict(saved["state"]), [], []
+    firsts = alike.first_alike(rule, param_groups)
+    for param, (number, position, _) in groups.places(param_groups):
+        key = saved["param_groups"][number]["params"][position]
         old = transport.received(rule, saved["state"].get(key, {}))
-        if not shared_state.is_started(rule, old):
-            if average.KEY in old:
-                del state[key]
-            continue
-        bits = 32 if param.dtype == torch.float16 else None  # float16 can't hold v
-        storage = {"state_bits": bits, "master_weights": False, "ema_decay": None}
-        group, name = {**param_groups[where.group], **storage}, groups.real_name(param.dtype)
-        form = formats.choose(rule, name, name, group, shared_state.stored_slots(rule, old))
-        states.check(rule, param, old)
-        columns = states.copies(param, {k: [x] for k, x in old.items()}, form, group, states.CPU)
-        new: dict[str, Any] = {k: x for k, (x,) in columns.items()}
-        new |= {x.name: new[x.name].float() for x in rule.scalars}  # as torch keeps them
-        (new["step"],) = scalars.counts([new["step"].item()])
-        state[key] = new | {k: v for k, v in old.items() if k not in known and not is_buffer_key(k)}
+        if shared_state.is_started(rule, old):
+            members.append((key, old, param, param_groups[number]))
+            looks.append((firsts[number], alike.look(param), alike.look_of_state(old)))
+        elif average.KEY in old:
+            del state[key]
+    for cohort in alike.cohorts(members, looks):
+        keys, entries, (param, *_), (group, *_) = zip(*cohort, strict=True)
+        state.update(zip(keys, _as_in_torch(rule, param, entries, group), strict=True))
     if any(param.dtype == torch.float16 for param, _ in groups.places(param_groups)):
         warnings.warn(
             "Torch's class keeps the moments of float16 weights in float16, where a small v "
@@ -182,3 +178,21 @@ def for_torch(
     ours = {*extras, *checks.marks(rule), checks.AVERAGE_MARK, spikes.KEY, NAMES}
     exported = [_without(transport.unpacked(group, ()), ours) for group in saved["param_groups"]]
     return {**saved, "state": state, "param_groups": exported}
+
+
+def _as_in_torch(
+    rule: Rule, param: Tensor, entries: Sequence[states.State], group: Group
+) -> list[states.State]:
+    """Copy the state of a cohort that looks like `param` into torch's format."""
+    bits = 32 if param.dtype == torch.float16 else None  # float16 can't hold v
+    group = {**group, "state_bits": bits, "master_weights": False, "ema_decay": None}
+    name, old = groups.real_name(param.dtype), alike.columns(entries)
+    form = formats.choose(rule, name, name, group, shared_state.stored_slots(rule, old))
+    states.check(rule, param, entries[0])
+    new: dict[str, Sequence[Any]] = states.copies(param, old, form, group, states.CPU)
+    new |= {scalar.name: [x.float() for x in new[scalar.name]] for scalar in rule.scalars}
+    new["step"] = scalars.counts([t.item() for t in new["step"]])
+    known = shared_state.known_keys(rule)
+    return alike.rows(
+        new | {k: x for k, x in old.items() if k not in known and not is_buffer_key(k)}
+    )
