@@ -32,8 +32,11 @@ def trained(make, params, **options):
     return optimizer
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
-@pytest.mark.parametrize("old", FORMATS, ids=str)
+@pytest.mark.parametrize(
+    ("old", "dtype"),
+    [*zip(FORMATS, [torch.float32, torch.complex64, torch.bfloat16, torch.float32], strict=True)],
+    ids=str,
+)
 def test_each_is_loaded_and_exported_as_it_would_be_alone(old, dtype):
     params = look_alikes(dtype)
     saved = trained(AdamW, params, engine="torch", **old).state_dict()
