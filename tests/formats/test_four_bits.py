@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import adamite
 import adamite.torch
 from adamite.rules.adam import Adam as AdamRule
 from adamite.torch import Adam, AdamW
-from tests.support import assert_same, moments_of_nibbles, parameters, reals, snapshot, train
+from tests.support import ROOT, assert_same, moments_of_nibbles, parameters, reals, snapshot, train
 
 SHAPE = (32, 128)  # the smallest that takes 4 bits
 
@@ -238,6 +239,21 @@ def test_sparse_gradients_get_8_bits_through_a_checkpoint_too():
         optimizer.load_state_dict(optimizer.state_dict())
     assert_same(four.state_dict()["state"], eight.state_dict()["state"])
     assert "because SparseAdam steps some rows alone" in four.describe()
+
+
+@pytest.mark.parametrize("name", ["torch-4-bit-v2.pt", "numpy-4-bit-v2.pickle"])
+def test_a_saved_state_opens(name):
+    """The file has the state after 20 steps, and the moments that its first row stood for."""
+    path = ROOT / "tests/data" / name
+    if name.startswith("torch"):
+        saved, optimizer = torch.load(path), Adam([zeros()], state_bits=32)
+    else:
+        saved = pickle.loads(path.read_bytes())
+        optimizer = adamite.Adam([np.zeros(SHAPE, np.float32)], state_bits=32)
+    optimizer.load_state_dict(saved["state_dict"])
+    state = optimizer.state_dict()["state"][0]
+    for key in ("exp_avg", "exp_avg_sq"):
+        np.testing.assert_allclose(state[key][0], saved[key], rtol=1e-6)
 
 
 class Doubled(AdamRule):

@@ -134,7 +134,7 @@ def test_derivatives_are_optax_s(extra, dtype, tolerance):
 
 def test_derivatives_through_8_bit_state_are_refused():
     after = meta_loss(EIGHT_BITS)
-    with pytest.raises(TypeError, match="state_bits=8 can't be differentiated"):
+    with pytest.raises(TypeError, match="state_bits=8 or 4 can't be differentiated"):
         jax.grad(after, 1)(OPTIONS, START)
 
 

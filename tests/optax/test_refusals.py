@@ -30,7 +30,7 @@ ONES = jnp.ones(3)
         ({"mu_dtype": jnp.int8}, "Invalid mu_dtype: int8"),
         ({"mu_dtype": "bf16"}, "Invalid mu_dtype: 'bf16'"),
         ({"mu_dtype": "bfloat16", "state_bits": 8}, "mu_dtype can't be combined"),
-        ({"state_bits": 4}, "Invalid state_bits"),
+        ({"state_bits": 2}, "Invalid state_bits"),
         ({"state_bits": 8, "b1": 0.99, "b2": 0.9}, "state_bits=8 .* has no bound"),
         ({"state_bits": 8, "eps": 1e-20}, "eps=1e-20"),
         ({"seed": -1}, "Invalid seed"),

@@ -22,7 +22,7 @@ from adamite.tracing.ops import Value
 
 _SCHEDULED = {"lr": "learning_rate", "weight_decay": "weight_decay"}
 """The options that may be schedules, with their names in Optax."""
-_WHOLE = {"state_bits": Choice(None, 32, 16, 8), **options.NOISE}
+_WHOLE = {"state_bits": Choice(None, 32, 16, 8, 4), **options.NOISE}
 
 
 class Arguments:

@@ -12,10 +12,17 @@ from adamite import formats
 from adamite.formats import FLOATS, Codec, noise
 from adamite.formats.program import INDEX
 from adamite.frontend import state as shared_state
-from adamite.optax.jax_ops import OPS, element_numbers, widened, with_derivative_of
+from adamite.optax.jax_ops import (
+    OPS,
+    element_numbers,
+    in_blocks,
+    out_of_blocks,
+    widened,
+    with_derivative_of,
+)
 from adamite.optax.replay import Replay
 from adamite.tracing import Scope, Symbol, Tracer
-from adamite.tracing.ops import Value
+from adamite.tracing.ops import BLOCK, Value
 
 _STREAM_GAP = 0x9E3779B9  # so far apart that no two seeds in use share a stream
 SCRAMBLER = 0x21F0AAAD
@@ -43,7 +50,10 @@ def _scalars(ops: Tracer, codecs: Sequence[Codec]) -> dict[str, Symbol]:
 class _Coder:
     """Its `shared` takes the codecs' scalars, and its result is for all the leaves."""
 
-    def __init__(self, ops: Tracer, results: Mapping[str, Symbol]) -> None:
+    def __init__(
+        self, ops: Tracer, results: Mapping[str, Symbol], per_block: Sequence[str] = ()
+    ) -> None:
+        self._per_block = per_block
         self._names = {key: x.name for key, x in results.items()}
         self._replay = Replay(ops.graph(), self._names.values())
 
@@ -55,6 +65,17 @@ class _Coder:
             numbers | {"seed": seed, "count": count.astype(np.uint32)}, count
         )
 
+    def _run(self, shared: Mapping[str, Value], arrays: Mapping[str, Value]) -> dict[str, Value]:
+        if not self._per_block:
+            return self._replay({**shared, **arrays}, self._names)
+        blocks = {k: in_blocks(x, 1 if k in self._per_block else BLOCK) for k, x in arrays.items()}
+        results = self._replay({**shared, **blocks}, self._names)
+        return {key: out_of_blocks(x) for key, x in results.items()}
+
+
+def _per_block(codecs: Sequence[Codec]) -> list[str]:
+    return [key for codec in codecs for key in codec.per_block]
+
 
 class Decoder(_Coder):
     """Works out the slots that some codecs hold."""
@@ -63,14 +84,16 @@ class Decoder(_Coder):
         ops, self._compute = Tracer(), compute
         stored = _scalars(ops, codecs)
         for key, dtype in shared_state.arrays_of(codecs).items():
-            stored[key] = ops.input(key, compute if dtype in FLOATS else "int32", Scope.ELEMENT)
-        super().__init__(ops, shared_state.decoded(ops, codecs, stored, compute))
+            scope = Scope.BLOCK if key in _per_block(codecs) else Scope.ELEMENT
+            stored[key] = ops.input(key, compute if dtype in FLOATS else "int32", scope)
+        super().__init__(
+            ops, shared_state.decoded(ops, codecs, stored, compute), _per_block(codecs)
+        )
 
     def __call__(
         self, shared: Mapping[str, Value], arrays: Mapping[str, jax.Array]
     ) -> dict[str, jax.Array]:
-        loaded = {key: widened(x, self._compute) for key, x in arrays.items()}
-        return self._replay({**shared, **loaded}, self._names)
+        return self._run(shared, {key: widened(x, self._compute) for key, x in arrays.items()})
 
 
 class Encoder(_Coder):
@@ -82,13 +105,15 @@ class Encoder(_Coder):
         random = _noise(ops, Stream.CONVERSION, next(iter(new.values())))
         new |= _scalars(ops, codecs)
         parts = [codec.encode(ops, new, random, nans=True) for codec in codecs]
-        super().__init__(ops, {key: x for part in parts for key, x in part.items()})
+        super().__init__(
+            ops, {key: x for part in parts for key, x in part.items()}, _per_block(codecs)
+        )
 
     def __call__(
         self, shared: Mapping[str, Value], slots: Mapping[str, jax.Array]
     ) -> dict[str, jax.Array]:
         index = element_numbers(next(iter(slots.values())).shape)
-        encoded = self._replay({**shared, **slots, INDEX: index}, self._names)
+        encoded = self._run(shared, {**slots, INDEX: index})
         return narrowed(self._codecs, encoded, slots)
 
 
@@ -179,6 +204,6 @@ def _without_derivative(codes: jax.Array, exact: list[jax.Array]) -> jax.Array:
 @_without_derivative.defjvp
 def _refuse(values: Any, tangents: Any) -> NoReturn:
     raise TypeError(
-        "state_bits=8 can't be differentiated: the state is integers, so every derivative through "
-        "it would be zero. Use state_bits=16 or 32."
+        "state_bits=8 or 4 can't be differentiated: the state is integers, so every derivative "
+        "through it would be zero. Use state_bits=16 or 32."
     )

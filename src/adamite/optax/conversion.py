@@ -1,5 +1,6 @@
 """State in one format, read or rewritten in another."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from adamite.optax.arguments import seed_word
 from adamite.optax.coding import Encoder
 from adamite.optax.state import ADAM_SLOTS, Layout, QuantizedAdamState
 from adamite.rules.adam import ADAM
+from adamite.rules.options import Choice
 from adamite.tracing.ops import Value
 
 # The stored ratio of a peak is taken with its rounded value, which may be this much too low.
@@ -30,9 +32,16 @@ def converted(
             zeros = optax.tree.zeros_like(next(iter(slots.values())))
             slots[slot.name] = slots.get(slot.starts_as or "", zeros)
     scalars = {scalar.name: _ratio_bound(new, slots) for scalar in new.scalars}
-    encoder = Encoder(new.codecs, new.compute)
-    shared = encoder.shared(scalars, count, seed)
-    arrays = states.by_leaf(lambda slots: encoder(shared, slots), slots, new.arrays)
+
+    @functools.cache
+    def encoding(own: Layout) -> Any:
+        encoder = Encoder(own.codecs, new.compute)
+        return functools.partial(encoder, encoder.shared(scalars, count, seed))
+
+    def encoded(slots: Mapping[str, jax.Array]) -> Any:
+        return new.closed(encoding(new.suited_to(next(iter(slots.values())).shape))(slots))
+
+    arrays = states.by_leaf(encoded, slots, new.arrays)
     return arrays | scalars | {scalar.name: stored[scalar.name] for scalar in rule.scalars}
 
 
@@ -67,7 +76,7 @@ def read_moments(state: Any) -> tuple[Any, Any]:
         state: The state, or a tree that holds it once, such as the state of a chain.
 
     Returns:
-        Two trees like the parameters. Those of 8-bit state are float32.
+        Two trees like the parameters. Those of 8- and 4-bit state are float32.
     """
     found, *others = _adam_states(state)
     if others:
@@ -76,7 +85,7 @@ def read_moments(state: Any) -> tuple[Any, Any]:
 
 
 def to_optax(state: Any) -> Any:
-    """Make Optax's own state from 8-bit state, with the moments in float32.
+    """Make Optax's own state from 8- or 4-bit state, with the moments in float32.
 
     Args:
         state: The state of `adam`, `adamw` or `scale_by_adam`, or a tree that holds some. All else
@@ -90,15 +99,17 @@ def to_optax(state: Any) -> Any:
     return jax.tree.map(convert, state, is_leaf=_is_adam_s)
 
 
-def from_optax(state: Any, *, seed: int | None = None) -> Any:
-    """Make the state for `state_bits=8` from Optax's own.
+def from_optax(state: Any, *, state_bits: int = 8, seed: int | None = None) -> Any:
+    """Make 8- or 4-bit state from Optax's own.
 
     Args:
         state: The state of Optax's or adamite's `adam`, `adamw` or `scale_by_adam`, or a tree that
             holds some. All else in it stays as it is.
+        state_bits: 8 or 4, as for the transformation that is to take the state.
         seed: Seeds the random rounding. By default it is 0.
     """
-    word, layout = seed_word(seed), states.layout(ADAM, ADAM_SLOTS, 8, None, "float32")
+    Choice(8, 4).check("state_bits", state_bits)
+    word, layout = seed_word(seed), states.layout(ADAM, ADAM_SLOTS, state_bits, None, "float32")
 
     def convert(node: Any) -> Any:
         if not isinstance(node, optax.ScaleByAdamState):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adamite.formats import FLOATS
-from adamite.tracing.ops import Kind, Ops, Over, Value, identity
+from adamite.tracing.ops import BLOCK, Kind, Ops, Over, Value, identity
 
 
 def is_traced(x: Value) -> bool:
@@ -107,6 +107,15 @@ OPS = JaxOps()
 def widened(array: jax.Array, compute: str) -> jax.Array:
     """Load a stored array as a codec expects it."""
     return array.astype(compute if array.dtype.name in FLOATS else "int32")
+
+
+def in_blocks(x: jax.Array, size: int = BLOCK) -> jax.Array:
+    """Give the blocks a last axis of their own."""
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def out_of_blocks(x: jax.Array) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim - 2, x.ndim)
 
 
 def element_numbers(shape: Sequence[int]) -> jax.Array:

@@ -48,8 +48,7 @@ def gather(
 
     weights = [None] * len(gradients) if params is None else flat(params, "params")
     columns = {key: flat(stored[key], "the state") for key in layout.arrays}
-    needed = ({} if params is None else {"weights": "float32"}) | {"gradient": "float32"}
-    needed |= layout.arrays
+    needed = [*["weights"] * (params is not None), "gradient", *layout.arrays]
     leaves = []
     for number, (path, gradient) in enumerate(gradients):
         arrays = {key: column[number] for key, column in columns.items()}
@@ -65,17 +64,20 @@ def needs_params(why: str) -> ValueError:
     return ValueError(f"update needs params, {why}: call update(grads, state, params).")
 
 
-def _checked(leaf: Leaf, needed: Mapping[str, str], layout: Layout) -> Leaf:
+def _checked(leaf: Leaf, needed: list[str], layout: Layout) -> Leaf:
     """Give the leaf with JAX's arrays in place of NumPy's and of numbers."""
     found = {"weights": leaf.weights, "gradient": leaf.gradient, **leaf.stored}
-    for key, wanted in needed.items():
+    for key in needed:
+        wanted, shape = "float32", jnp.shape(leaf.gradient)
+        if key in layout.arrays:
+            wanted, shape = layout.expected(key, shape)
         if not jax.tree_util.all_leaves([found[key]]):
             raise ValueError(f"it has a gradient, but no array of {key}")
         dtype = jnp.result_type(found[key])
         if dtype.name not in (FLOATS if wanted in FLOATS else (wanted,)):
             raise ValueError(f"its {key} can't have the dtype {dtype}{_way_out(key, dtype)}")
         found[key] = jnp.asarray(found[key])
-        if found[key].shape != jnp.shape(leaf.gradient):
+        if found[key].shape != shape:
             raise ValueError(
                 f"its gradient has the shape {jnp.shape(leaf.gradient)}, and its {key} "
                 f"{found[key].shape}"

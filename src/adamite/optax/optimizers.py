@@ -32,7 +32,7 @@ def adam(
 
     16-bit weights are rounded up or down at random, so as to keep their mean. For that, `update`
     needs `params`, and a chain that goes on after it must end in `stochastic_rounding`. Unless
-    `state_bits` is 8, the state is that of `optax.adam`.
+    `state_bits` is 8 or 4, the state is that of `optax.adam`.
 
     Args:
         learning_rate: α, or a function that gives it from the number of steps already taken.
@@ -42,7 +42,7 @@ def adam(
         eps_root: Is added to v̂ under the root, which keeps derivatives finite where v̂ is zero.
         mu_dtype: The dtype of m alone. By default it is stored as v is.
         nesterov: Whether to use Nesterov's momentum, as `optax.nadam` does.
-        state_bits: 32, 16 or 8 bits for each of m and v. By default they have the weights' width.
+        state_bits: 32, 16, 8 or 4 bits for each of m and v. By default, the weights' width.
         seed: Seeds the random rounding, so that `update` needs no key. By default it is 0.
 
     Examples:
@@ -135,7 +135,7 @@ def from_rule(
         rule: An instance of `adamite.rules.Rule`.
         learning_rate: The rule's `s.lr`, or a schedule of it.
         mask: Which parameters `weight_decay` applies to, as for `adamw`.
-        state_bits: 32, 16 or 8 bits for each slot. By default they have the weights' width.
+        state_bits: 32, 16, 8 or 4 bits for each slot. By default they have the weights' width.
         seed: Seeds the random rounding. By default it is 0.
         **options: The rule's own options, `weight_decay` (a number or a schedule),
             `decoupled_weight_decay` and `maximize`.

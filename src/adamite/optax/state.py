@@ -1,6 +1,7 @@
 """The types of state, and the layout of a rule's slots in it."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,16 +11,24 @@ import optax  # type: ignore[import-untyped]
 from adamite import formats
 from adamite.formats import ITEMSIZE, Format
 from adamite.formats.codec import Plain
+from adamite.formats.fallback import fall_back
 from adamite.formats.halves import Rounded
+from adamite.formats.nibbles import Nibbles
+from adamite.formats.packed import Packed
 from adamite.frontend import state as shared_state
 from adamite.optax.coding import Decoder
+from adamite.optax.jax_ops import in_blocks, out_of_blocks
 from adamite.optax.step import Step
 from adamite.rules.adam import ADAM
 from adamite.rules.base import Rule, Slot, cached_for_rule
+from adamite.tracing.ops import BLOCK
 
 ADAM_SLOTS = shared_state.narrowable(ADAM)
 OPTAX_NAMES = dict(zip((slot.name for slot in ADAM_SLOTS), ("mu", "nu"), strict=True))
 """What Optax calls each of Adam's slots."""
+
+(_WORDS,), (_NIBBLES, _SCALES) = Packed.arrays, Nibbles.arrays
+_Arrays = dict[str, jax.Array]
 
 
 class RuleState(NamedTuple):
@@ -34,7 +43,7 @@ class RuleState(NamedTuple):
 
 
 class QuantizedAdamState(RuleState):
-    """With `state_bits=8`, this stands where Optax has its `ScaleByAdamState`.
+    """With `state_bits` of 8 or 4, this stands where Optax has its `ScaleByAdamState`.
 
     It has the fields of a `RuleState`. `mu` and `nu` are worked out from them when they are read.
     """
@@ -110,6 +119,82 @@ class Layout:
             self._steps[zeros] = Step(Format(self.rule, wide, wide, self.codecs, False, idle=zeros))
         return self._steps[zeros]
 
+    def suited_to(self, shape: Sequence[int]) -> "Layout":
+        """Give the layout whose codecs store a leaf of this shape."""
+        return self
+
+    def expected(self, key: str, shape: Sequence[int]) -> tuple[str, tuple[int, ...]]:
+        """Give the dtype and the shape of one of a leaf's arrays."""
+        return self.arrays[key], (*shape,)
+
+    def zeros(self, key: str, param: Any) -> jax.Array:
+        """Start one of a leaf's arrays, sharded as the parameter is."""
+        return jnp.zeros_like(param, self.arrays[key])
+
+    def opened(self, stored: _Arrays) -> tuple["Layout", _Arrays]:
+        """Give the layout whose codecs store a leaf, and their arrays."""
+        return self, stored
+
+    def closed(self, arrays: _Arrays) -> _Arrays:
+        """Undo `opened`."""
+        return arrays
+
+
+class NibbleLayout(Layout):
+    """4-bit state, as one tree that has one array for each leaf, as Optax's tools expect.
+
+    Each block's 32 bytes are followed by the two of its scales, the low one first. A leaf that
+    blocks don't suit has the int16 words of 8-bit state instead.
+    """
+
+    def __init__(self, rule: Rule, codecs: list[formats.Codec], compute: str) -> None:
+        super().__init__(rule, codecs, compute)
+        nibbles, *wide = codecs
+        slots = [slot for slot in rule.slots if slot.name in nibbles.holds]
+        self._four = Layout(rule, codecs, compute)
+        self._eight = Layout(rule, [Packed(rule, slots), *wide], compute)
+        del self.arrays[_SCALES]
+        self.usual_key = _NIBBLES
+
+    def suited_to(self, shape: Sequence[int]) -> Layout:
+        return self._eight if fall_back({"state_bits": 4}, shape)[1] else self._four
+
+    def expected(self, key: str, shape: Sequence[int]) -> tuple[str, tuple[int, ...]]:
+        if key != _NIBBLES:
+            return super().expected(key, shape)
+        if self.suited_to(shape) is self._eight:
+            return self._eight.expected(_WORDS, shape)
+        return "int8", (*shape[:-1], shape[-1] // BLOCK * (BLOCK + 2))
+
+    def zeros(self, key: str, param: Any) -> jax.Array:
+        dtype, shape = self.expected(key, jnp.shape(param))
+        zeros = jnp.zeros_like(param, dtype)
+        if shape == zeros.shape:
+            return zeros
+        return self.closed({_NIBBLES: zeros, _SCALES: in_blocks(zeros)[..., 0]})[_NIBBLES]
+
+    def opened(self, stored: _Arrays) -> tuple[Layout, _Arrays]:
+        rest = {key: x for key, x in stored.items() if key != _NIBBLES}
+        if (x := stored[_NIBBLES]).dtype != "int8":
+            return self._eight, rest | {_WORDS: x}
+        blocks = in_blocks(x, BLOCK + 2)
+        low, high = (blocks[..., BLOCK + n].astype("int16") for n in (0, 1))
+        own = {_NIBBLES: out_of_blocks(blocks[..., :BLOCK]), _SCALES: (low & 0xFF) | (high << 8)}
+        return self._four, rest | own
+
+    def closed(self, arrays: _Arrays) -> _Arrays:
+        rest = {key: x for key, x in arrays.items() if key not in (_WORDS, _NIBBLES, _SCALES)}
+        if _WORDS in arrays:
+            return rest | {_NIBBLES: arrays[_WORDS]}
+        scales = [(arrays[_SCALES][..., None] >> n).astype("int8") for n in (0, 8)]
+        blocks = jnp.concatenate([in_blocks(arrays[_NIBBLES]), *scales], axis=-1)
+        return rest | {_NIBBLES: out_of_blocks(blocks)}
+
+
+def _layout_of(rule: Rule, codecs: list[formats.Codec], compute: str) -> Layout:
+    in_nibbles = any(isinstance(codec, Nibbles) for codec in codecs)
+    return (NibbleLayout if in_nibbles else Layout)(rule, codecs, compute)
+
 
 @cached_for_rule
 def layout(
@@ -117,7 +202,7 @@ def layout(
 ) -> Layout:
     """Give the layout for state of some width. `mu_dtype` overrules that for the first slot."""
     if mu_dtype is None:
-        return Layout(rule, formats.state_codecs(rule, slots, bits, compute), compute)
+        return _layout_of(rule, formats.state_codecs(rule, slots, bits, compute), compute)
     m = (Rounded if ITEMSIZE[mu_dtype] == 2 else Plain)(slots[0].name, mu_dtype)
     return Layout(rule, [m, *formats.state_codecs(rule, slots[1:], bits, compute)], compute)
 
@@ -125,10 +210,12 @@ def layout(
 def stored_layout(rule: Rule, stored: Mapping[str, Any]) -> Layout:
     """Give a layout that has a state's keys. Raises ValueError unless the state is whole."""
     try:
-        codecs = shared_state.stored_codecs(rule, ["step", *stored])
+        codecs = shared_state.stored_codecs(
+            rule, ["step", *stored, *[_SCALES] * (_NIBBLES in stored)]
+        )
     except ValueError as error:
         raise ValueError(f"Can't use the state: {error}.") from None
-    return Layout(rule, codecs, "float32")
+    return _layout_of(rule, codecs, "float32")
 
 
 def slots_of(
@@ -136,11 +223,19 @@ def slots_of(
 ) -> dict[str, Any]:
     """Decode each slot, as a tree like the parameters."""
     old = stored_layout(rule, stored)
-    decoder = Decoder(old.codecs, compute)
     scalars = {x.name: jnp.asarray(stored[x.name]) for x in old.scalars}
-    shared = decoder.shared(scalars, jnp.asarray(count))
+
+    @functools.cache
+    def decoding(own: Layout) -> Any:
+        decoder = Decoder(own.codecs, compute)
+        return functools.partial(decoder, decoder.shared(scalars, jnp.asarray(count)))
+
+    def decoded(stored: _Arrays) -> Any:
+        own, arrays = old.opened(stored)
+        return decoding(own)(arrays)
+
     return by_leaf(
-        lambda arrays: decoder(shared, arrays),
+        decoded,
         {key: stored[key] for key in old.arrays},
         [name for codec in old.codecs for name in codec.holds],
     )

@@ -11,7 +11,14 @@ import numpy as np
 from adamite.formats import FLOATS, Format
 from adamite.formats.program import INDEX
 from adamite.optax import coding
-from adamite.optax.jax_ops import OPS, element_numbers, widened, with_derivative_of
+from adamite.optax.jax_ops import (
+    OPS,
+    element_numbers,
+    in_blocks,
+    out_of_blocks,
+    widened,
+    with_derivative_of,
+)
 from adamite.optax.replay import Replay
 from adamite.rules.base import Settings
 from adamite.tracing.graph import Node
@@ -47,7 +54,8 @@ class Step:
         # One array's noise may read only that array, or XLA could overwrite none before the rest.
         # The state's rounding errors are thrown away with it, so the gradient is salt enough.
         draws = (name for name, x in nodes.items() if x.per_element and _is_draw(x))
-        self._noise = {str(name): name for name in draws if len(form.arrays) > 1}
+        apart = len(form.arrays) > 1 and not form.per_block
+        self._noise = {str(name): name for name in draws if apart}
         wanted = self._own, scalars, self._arrays, self._slots, self._noise
         names = [program.change, *(name for part in wanted for name in part.values())]
         self._replay = Replay(program.graph, names, self._own)
@@ -59,8 +67,10 @@ class Step:
         reads = set(program.graph.sources([program.change], self._slots.values()))
         reads -= {*self._slots.values()}
         clamped = not {*form.arrays.values()} <= {*FLOATS}
+        # Scales for each block need all its old values, and may correct the change for the new.
+        self._stores_first = form.narrow and not form.per_block
         self._from_stored = (
-            form.narrow
+            self._stores_first
             and form.rule.ratio is not None
             and reads.isdisjoint([*form.arrays, *["gradient"] * clamped])
         )
@@ -84,14 +94,19 @@ class Step:
         self, shared: Shared, gradient: jax.Array, weights: Any, arrays: _Arrays, scalars: _Arrays
     ) -> tuple[jax.Array, _Arrays, _Arrays]:
         """Give the weights' change, the new arrays and the rule's new scalars."""
-        shape, form = gradient.shape, self.form
-        blocks = (*shape[:-1], shape[-1] // BLOCK, BLOCK) if self._program.blocked else shape
+        shape, form, blocked = gradient.shape, self.form, self._program.blocked
+
+        def split(key: str, x: jax.Array) -> jax.Array:
+            return in_blocks(x, 1 if key in form.per_block else BLOCK) if blocked else x
+
+        def joined(x: jax.Array) -> jax.Array:
+            return out_of_blocks(x) if blocked else x
 
         def loaded(arrays: _Arrays) -> dict[str, Value]:
             operands = {"gradient": gradient, "weights": weights, **arrays}
             wide = {k: widened(x, form.compute) for k, x in operands.items() if x is not None}
             wide[INDEX] = element_numbers(shape)
-            given = {key: x.reshape(blocks) for key, x in wide.items()}
+            given = {key: split(key, x) for key, x in wide.items()}
             given |= {key: OPS.cast(x, "float64") for key, x in scalars.items()}
             return {**shared.coefficients, **given}
 
@@ -103,7 +118,7 @@ class Step:
             given |= {self._slots[key]: x for key, x in exact.items()}
             encoded = self._replay(given, self._arrays)
             new = coding.narrowed(form.state_codecs, encoded, exact, zero=shared.count >> 31)
-            return {key: x.reshape(shape) for key, x in new.items()}
+            return {key: joined(x) for key, x in new.items()}
 
         def kept(arrays: _Arrays) -> _Arrays:
             """Give the old arrays the dtypes and the sharding that `written` would."""
@@ -112,7 +127,7 @@ class Step:
 
         # XLA's CPU compiler would work the new state out again in its loop over the weights, but it
         # fuses nothing across a branch. A GPU would have to wait for the condition, which is true.
-        if form.narrow and jax.default_backend() == "cpu":
+        if self._stores_first and jax.default_backend() == "cpu":
             new = jax.lax.cond(shared.count >= 0, written, kept, arrays)
         else:
             new = written(arrays)
@@ -121,10 +136,10 @@ class Step:
         change = self._replay(given, wanted)["change"]
         if self._from_stored:
             slots = self._decoder(shared.decoding, new)
-            given |= {self._slots[key]: x.reshape(blocks) for key, x in slots.items()}
+            given |= {self._slots[key]: split(key, x) for key, x in slots.items()}
             # The derivative by a beta is what is left of two large terms, and needs exact moments.
             change = with_derivative_of(self._replay(given, wanted)["change"], change)
-        return change.reshape(shape), new, new_scalars
+        return joined(change), new, new_scalars
 
 
 def _is_draw(node: Node) -> bool:

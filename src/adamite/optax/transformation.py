@@ -39,8 +39,8 @@ class Transformation:
         if jax.tree.leaves(params):  # optax.tree.map_params gives a stand-in that has none
             arguments.decayed(self._mask, params)
 
-        def zeros(key: str, param: Any) -> jax.Array:  # which are sharded as the parameter is
-            return jnp.zeros_like(param, self._layout(bits, states.width(param)).arrays[key])
+        def zeros(key: str, param: Any) -> jax.Array:
+            return self._layout(bits, states.width(param)).zeros(key, param)
 
         usual = self._layout(bits, 32)  # the keys are the same for weights of any width
         stored = {x.name: jnp.float32(x.start) for x in usual.scalars}
@@ -91,16 +91,18 @@ class Transformation:
             mine = {key: x[number] for key, x in own.items()}
             if leaf.gradient is None:
                 return None, leaf.stored | mine
-            step, shared = prepared(self._layout(bits, leaf.width), decays)
+            layout, arrays = self._layout(bits, leaf.width).opened(leaf.stored)
+            step, shared = prepared(layout, decays)
             try:
                 step.form.check_shape(leaf.gradient.shape)
             except TypeError as error:
                 raise TypeError(f"Can't step {leaf.name}: {error}.") from None
-            change, arrays, mine = step.leaf(shared, leaf.gradient, leaf.weights, leaf.stored, mine)
+            change, arrays, mine = step.leaf(shared, leaf.gradient, leaf.weights, arrays, mine)
             if rounds and leaf.width == 16:
-                first = next(iter(arrays.values()), count)  # the old one has been overwritten
+                whole = (x for key, x in arrays.items() if key not in step.form.per_block)
+                first = next(whole, count)  # the old one has been overwritten
                 change = rounding(leaf.weights, change, leaf.gradient, first)
-            return change.astype(leaf.dtype), arrays | mine
+            return change.astype(leaf.dtype), usual.closed(arrays) | mine
 
         decays = arguments.decayed(self._mask, updates)
         results = [stepped(number, leaf, decays[number]) for number, leaf in enumerate(leaves)]
@@ -116,6 +118,8 @@ class Transformation:
 
 def _stored_bits(layout: Layout, stored: Mapping[str, Any]) -> int | None:
     """What `init` was told of a `state_bits` that is now traced still shows in the state."""
+    if isinstance(layout, states.NibbleLayout):
+        return 4
     arrays = jax.tree.leaves(stored.get(layout.usual_key))
     slots = max((len(codec.holds) for codec in layout.codecs), default=1)  # that share an array
     return max((8 * x.dtype.itemsize // slots for x in arrays), default=None)
