@@ -251,9 +251,22 @@ def test_a_saved_state_opens(name):
         saved = pickle.loads(path.read_bytes())
         optimizer = adamite.Adam([np.zeros(SHAPE, np.float32)], state_bits=32)
     optimizer.load_state_dict(saved["state_dict"])
-    state = optimizer.state_dict()["state"][0]
+    (state,) = optimizer.state_dict()["state"].values()
     for key in ("exp_avg", "exp_avg_sq"):
         np.testing.assert_allclose(state[key][0], saved[key], rtol=1e-6)
+
+
+def test_a_report_reads_it_as_it_does_float32():
+    found = []
+    for bits in (4, 32):
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(2)))
+        optimizer = AdamW(model.parameters(), state_bits=bits)
+        train(optimizer, range(30))
+        found.append(adamite.torch.report(optimizer, model))
+    ours, exact = (report.rows["1.weight"] for report in found)
+    assert ours.state_bytes == 4096 + 256
+    assert ours.step_vs_lr == pytest.approx(exact.step_vs_lr, rel=0.1)
+    assert ours.grad_ratio == pytest.approx(exact.grad_ratio, rel=0.05)
 
 
 class Doubled(AdamRule):

@@ -43,7 +43,8 @@ def test_it_follows_optax_and_converts_both_ways():
     params, state, _ = run(four, zeros("bfloat16"), gradients(60, "bfloat16"))
     exact, their_state, _ = run(theirs, zeros(), gradients(60))
     assert distance(params, exact) < 0.15
-    assert distance(ours.to_optax(state)[0][1:], their_state[0][1:]) < 0.25
+    # The ratio remembers errors of about a quarter of its size, and √v has a sixth of its own.
+    assert distance(ours.to_optax(state)[0][1:], their_state[0][1:]) < 0.4
 
     stored = state[0].format_2
     assert {k: x.nbytes for k, x in stored["nibbles"].items()} == {"kernel": 4352, "bias": 256}

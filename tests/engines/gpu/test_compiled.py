@@ -170,6 +170,25 @@ def test_the_oldest_and_the_newest_gpu(capability):
     assert f".target sm_{capability}" in driver.launched[-1].ptx
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_4_bit_state_is_what_the_cpu_kernel_stores(dtype):
+    runs = []
+    for engine, device in (("triton", DEVICE), ("numba", "cpu")):
+        params = [random(shape, dtype=dtype, device=device) for shape in [(45, 96), (32, 256)]]
+        params[1] = params[1][:, ::2]
+        optimizer = AdamW(params, lr=0.01, state_bits=4, engine=engine)
+        give_gradients(params, 0)
+        params[0].grad[0, :3] = torch.tensor([math.nan, 1e4, 0.0])
+        for _ in range(2):
+            optimizer.step()
+        runs.append(everything(optimizer))
+    for got, expected in zip(*runs, strict=True):
+        for name in ("nibbles", "nibble_scales"):
+            assert_alike(got[name], expected[name], name)
+        close = got["weights"].isclose(expected["weights"], atol=1e-6, equal_nan=True)
+        assert (~close).sum() <= TIPPED * close.numel()
+
+
 def test_a_codec_with_blocks_stores_what_the_cpu_kernel_does(monkeypatch):
     codecs.list_codecs(monkeypatch)
     stored = []
