@@ -70,7 +70,7 @@ def restored(saved: Mapping[str, Any], weights: np.ndarray, form: Format, s: Set
     new = old = {
         key: np.asarray(saved[key]) for key in shared_state.known_keys(form.rule) if key in saved
     }
-    shared_state.check(form.rule, old, _Inspector(weights.shape), values=True)
+    shared_state.check(form.rule, old, _Inspector(weights.shape))
     state = started(weights, form)
     if not _holds(old, shared_state.arrays_of(form.state_codecs)):
         conversion = shared_state.Conversion(form, old, s)

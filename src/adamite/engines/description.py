@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 from adamite.engines.memory import View
 from adamite.engines.printing import for_stdout
 from adamite.formats import ITEMSIZE, Codec, Format
+from adamite.formats.gradient import CODES, GRADIENT
 from adamite.rules import Rule
 from adamite.tracing.ops import BLOCK
 
@@ -87,7 +88,7 @@ def format_in_words(form: Format) -> str:
     master = "master " if len(form.weight_codec.arrays) > 1 else ""
     words = [f"{form.weights} {master}weights"]
     if form.gradient != form.weights:
-        words.append(f"{form.gradient} gradients")
+        words.append(f"{'8-bit' if form.gradient == CODES else form.gradient} gradients")
     kinds = dict.fromkeys(map(_kind, form.state_codecs))
     words.append(f"{' and '.join(kinds) or 'no'} state")
     others = [x for x in form.codecs if x not in (form.weight_codec, *form.state_codecs)]
@@ -132,17 +133,19 @@ def _batch(members: Sequence[Member]) -> BatchDescription:
     _, engine, device, form, _, _ = members[0]
     elements = sum(member.elements for member in members)
     reasons = _by_reason((member.name, reason) for member in members for reason in member.reasons)
-    counts = {key: elements // BLOCK if key in form.per_block else elements for key in form.arrays}
-    arrays = sum(counts[key] * ITEMSIZE[dtype] for key, dtype in form.arrays.items())
+    sizes = {
+        key: (elements // BLOCK if key in form.per_block else elements) * ITEMSIZE[dtype]
+        for key, dtype in form.operands.items()
+    }
     return BatchDescription(
         engine,
         device,
         f"{format_in_words(form)} ({', '.join([*form.arrays, *form.scalars])})",
         tuple(member.name for member in members),
         elements,
-        elements * ITEMSIZE[form.weights],
-        elements * ITEMSIZE[form.gradient],
-        arrays + 8 * len(form.scalars) * len(members),
+        sizes["weights"],
+        sum(sizes.get(key, 0) for key in GRADIENT.arrays),
+        sum(map(sizes.__getitem__, form.arrays)) + 8 * len(form.scalars) * len(members),
         tuple(
             reason if len(names) == len(members) else f"{_listed(names)}: {reason}"
             for reason, names in reasons.items()

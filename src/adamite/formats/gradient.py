@@ -16,7 +16,7 @@ CODES = "int8"
 """The dtype by which a format knows this codec, for its gradient or for its weights."""
 
 _LARGEST_CODE = 127
-_LEAST_SCALE = 2.0**-120  # whose reciprocal is finite
+_LEAST_SCALE = 2.0**-110  # 2¹⁶ divided by it is finite
 # As noise, this rounds up all but the last bits of a float32. A block that is encoded again
 # then keeps its scale and its codes, as the rows of an embedding do while they get no gradient.
 _UPWARD = 0xFFFF - 4
@@ -37,11 +37,12 @@ class ScaledBytes(Codec):
         self, ops: Ops, new: Mapping[str, Value], noise: Noise, nans: bool
     ) -> dict[str, Value]:
         x = new[self._name]
-        least = ops.max(abs(x), over="block") * (1 / _LARGEST_CODE)
+        # Magnitudes are in the order of their bits, with NaNs on top, and integers compare quickly.
+        least = ops.from_bits(ops.max(ops.bits(abs(x)), over="block")) * (1 / _LARGEST_CODE)
         least = ops.where(least < _LEAST_SCALE, _LEAST_SCALE, least)
         scale = keep_nan(ops, least, round_bfloat16(ops, least, _UPWARD))
         # In fixed point with 16 bits of fraction, adding the noise and shifting rounds exactly.
-        fixed = x * (1 / scale) * 2.0**16
+        fixed = x * (2.0**16 / scale)
         top = _LARGEST_CODE * 2.0**16
         fixed = ops.where(fixed > -top, fixed, -top)  # which also gives a NaN some code
         fixed = ops.where(fixed < top, fixed, top)

@@ -150,15 +150,13 @@ def check_scalar(scalar: Scalar, x: float) -> None:
         raise ValueError(f"{scalar.name} is {x}")
 
 
-def check(rule: Rule, state: Mapping[str, Any], inspector: ValueInspector, values: bool) -> None:
-    """Check a state's layout and, with `values`, that steps could have led to its numbers."""
-    scalars = check_layout(rule, state, inspector)
-    if values:
-        for scalar in scalars:
-            check_scalar(scalar, inspector.number(state[scalar.name]))
-        for slot in rule.slots:
-            if not slot.signed and slot.name in state and inspector.has_negative(state[slot.name]):
-                raise ValueError(f"{slot.name} has negative values")
+def check(rule: Rule, state: Mapping[str, Any], inspector: ValueInspector) -> None:
+    """Check a state's layout, and that steps could have led to its numbers."""
+    for scalar in check_layout(rule, state, inspector):
+        check_scalar(scalar, inspector.number(state[scalar.name]))
+    for slot in rule.slots:
+        if not slot.signed and slot.name in state and inspector.has_negative(state[slot.name]):
+            raise ValueError(f"{slot.name} has negative values")
 
 
 def stale_keys(form: Format, state: Collection[str]) -> list[str]:

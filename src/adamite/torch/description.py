@@ -16,19 +16,21 @@ from adamite.torch import state as states
 from adamite.torch.compat import internals, tensor_fields, threads
 from adamite.torch.compat.check_self_test import READER
 from adamite.torch.distributed import shards
+from adamite.torch.gradients import hooks
+from adamite.torch.gradients.layout import ByteLayout
 from adamite.torch.groups import Group, Place
 from adamite.torch.planning import engine_selection, examine
 from adamite.torch.planning.engine_selection import Preference, label
 from adamite.torch.planning.layout_check import TensorLayout
-from adamite.torch.planning.plan import Plan
 from adamite.torch.protocol import Optimizer
+from adamite.torch.stepper import Stepper
 from adamite.torch.views import fits_storage, view_of
 
 
-def describe(optimizer: Optimizer, rule: Rule, plan: Plan) -> Description:
+def describe(optimizer: Optimizer, rule: Rule, stepper: Stepper) -> Description:
     """It makes no state and changes nothing, and it reports a refusal where a step would raise."""
     groups.WHOLE_OPTIONS["engine"].check("engine", optimizer.engine)
-    describer, binding = _Describer(optimizer, rule, plan.kinds), plan.binding
+    describer, binding = _Describer(optimizer, rule, stepper), stepper.plan.binding
     rows = zip(binding.active.places, binding.schedule.rows, strict=True) if binding else ()
     last = {number: row.layout for number, row in rows}
     param_groups = [{**optimizer.defaults, **group} for group in optimizer.param_groups]
@@ -70,8 +72,9 @@ def _name(group: Group, where: Place) -> str:
 
 
 class _Describer:
-    def __init__(self, optimizer: Optimizer, rule: Rule, kinds: examine.GradientKinds) -> None:
-        self._rule, self._kinds, self._state = rule, kinds, optimizer.state
+    def __init__(self, optimizer: Optimizer, rule: Rule, stepper: Stepper) -> None:
+        self._rule, self._kinds, self._state = rule, stepper.plan.kinds, optimizer.state
+        self._narrows = not stepper.narrower.paused
         guarded = optimizer.max_grad_norm is not None or optimizer.nonfinite != "propagate"
         self._preference = Preference(optimizer.engine, guarded)
 
@@ -81,7 +84,7 @@ class _Describer:
         request, asked = self._request(param, group, last), self._preference.engine
         layout = request.tensors["gradient"].layout
         form, weights = self._kinds[layout].format(request.format), request.tensors["weights"]
-        if param.grad is None and last is not None and type(last) is not TensorLayout:
+        if param.grad is None and last is not None and type(last) not in (TensorLayout, ByteLayout):
             engine, form, reasons = last.key.engine, last.key.format, ["its gradient was sparse"]
         elif layout == torch.strided:
             engine, reasons = _selection(asked, request)
@@ -89,6 +92,8 @@ class _Describer:
         else:
             engine, reasons = self._kinds[layout].engine(asked, request), ["its gradient is sparse"]
         reasons += storage.options_of(self._rule, param, group)[1]
+        if group["grad_bits"] and (cause := hooks.obstacle(param)):
+            reasons.append(f"its gradient is not kept in 8 bits, because {cause}")
         elements = weights.numel() * (1 + weights.is_complex())
         return Member(name, label(engine), str(weights.device), form, elements, reasons)
 
@@ -103,7 +108,11 @@ class _Describer:
         if shared_state.is_started(self._rule, entry):
             states.check(self._rule, param, entry)
         request = examine.request_of(self._rule, param, grad, entry, group, self._preference)
-        if at_hand or last is None or weights.is_complex():
+        if at_hand or weights.is_complex():
+            return request
+        if self._narrows and group["grad_bits"] and hooks.obstacle(param) is None:
+            return request._replace(format=request.format.with_8_bit_gradient)
+        if last is None or type(last) is ByteLayout:
             return request
         if (last.views[0].shape, last.key.format.weights) != (
             weights.shape,
@@ -135,7 +144,8 @@ def _slowdowns(engine: type[Engine], request: Request, param: Tensor) -> list[st
     """List what keeps an engine that runs kernels from its full speed."""
     if not engine.compiled:
         return []
-    reasons = layout_reasons([*map(view_of, request.tensors.values())], states.order_of(param))
+    operands = [x for key, x in request.tensors.items() if key not in request.format.per_block]
+    reasons = layout_reasons([*map(view_of, operands)], states.order_of(param))
     if param.dim() > tensor_fields.MAX_AXES:
         reasons.append(f"with over {tensor_fields.MAX_AXES} axes, each step checks it in Python")
     on_threads = issubclass(engine, threads.TorchCpuEngine)

@@ -290,7 +290,7 @@ class RuleOptimizer(TakesSavedGuards, internals.QuickToStart):
               bytes     144 of weights, 144 of gradients, 104 of state
         """
         with self._lock:
-            return description.describe(self, self._rule, self._stepper.plan)
+            return description.describe(self, self._rule, self._stepper)
 
     def state_dict(self) -> dict[str, Any]:
         """Give the state and the groups' options, in torch's layout, for `torch.save`.

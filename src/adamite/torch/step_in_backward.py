@@ -211,7 +211,9 @@ class StepInBackward:
             finally:
                 plan.release()
             if grad.layout is torch.strided:
-                stepper.samples[param] = sample(shards.local(grad).detach())
+                stepper.samples[param] = sample(
+                    shards.local(grad.detach() if grad.requires_grad else grad)
+                )
             param.grad = None
             self._stepped[id(param)] = param
             for where in new_groups:

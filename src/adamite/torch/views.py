@@ -36,10 +36,11 @@ def fits_storage(tensor: Tensor) -> bool:
 def sample(tensor: Tensor) -> Tensor:
     """Copy a few hundred evenly spaced elements. The step is odd, so it meets every column."""
     size = tensor.numel()
-    if size < _SAMPLE or tensor.is_contiguous():
-        return tensor.flatten()[:: size // _SAMPLE | 1].clone()
+    step = size // _SAMPLE | 1
+    if not size or tensor.is_contiguous():
+        return torch.as_strided_copy(tensor, (-(-size // step),), (step,))
     # Flattening it would copy it whole.
-    index, coordinates = torch.arange(0, size, size // _SAMPLE | 1, device=tensor.device), []
+    index, coordinates = torch.arange(0, size, step, device=tensor.device), []
     for length in tensor.shape:
         size //= length
         coordinates.append(index // size % length)

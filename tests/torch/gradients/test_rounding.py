@@ -33,7 +33,7 @@ def test_any_size_and_any_outlier_is_within_a_gap(exponent, outlier, seed):
     gradient[::3, 5] *= 2.0 ** (outlier / 2)
     param, _optimizer = narrowed(gradient)
     error = (exact(param.grad).double() - gradient).abs()
-    assert (error <= gap(gradient).clamp(min=2.0**-120)).all()
+    assert (error <= gap(gradient).clamp(min=2.0**-110)).all()
 
 
 @pytest.mark.parametrize("steps", [False, True])

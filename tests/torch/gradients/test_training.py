@@ -237,3 +237,18 @@ def test_stepping_during_backward_has_no_gradient_to_keep():
 def test_a_wrong_value_is_refused():
     with pytest.raises(ValueError, match=r"Invalid grad_bits: 4\. Choose from None, 8"):
         AdamW([nn.Parameter(random(0))], grad_bits=4)
+
+
+def test_describe_tells_the_same_before_during_and_after_an_iteration():
+    model = language_model(torch.bfloat16)
+    optimizer = AdamW(model.named_parameters(), grad_bits=8, state_bits=4)
+    told = [optimizer.describe()]
+    for action in loss_of(model, 0).backward, optimizer.step, optimizer.zero_grad:
+        action()
+        told.append(optimizer.describe())
+    assert told == [told[0]] * 4
+    large, small = told[0].batches
+    assert "8-bit gradients, 4-bit state" in large.format
+    assert large.gradient_bytes == large.elements * (1 + 2 / 32)
+    assert large.reasons == ()
+    assert "its gradient is not kept in 8 bits, because it has fewer than" in str(small.reasons)

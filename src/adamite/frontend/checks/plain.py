@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+_PLAIN = {bool, int, float, str, type(None)}
+
 
 def plain_option(value: Any) -> Any:
     """Convert one of adamite's options, which means the same in any type. A tensor stays one."""
@@ -23,7 +25,7 @@ def plain_option(value: Any) -> Any:
 
 def plain_numbers(value: Any) -> Any:
     """Convert a value of the user's own. Only its scalars change, so it keeps its meaning."""
-    if type(value) in (list, tuple):
+    if type(value) in (list, tuple) and not _PLAIN.issuperset(map(type, value)):
         return type(value)(map(plain_numbers, value))
     if type(value) is dict:
         return {plain_numbers(key): plain_numbers(x) for key, x in value.items()}
@@ -35,4 +37,7 @@ def plain_numbers(value: Any) -> Any:
 
 
 def plain_group(group: Mapping[str, Any], ours: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: (plain_option if key in ours else plain_numbers)(x) for key, x in group.items()}
+    return {
+        key: x if type(x) in _PLAIN else plain_option(x) if key in ours else plain_numbers(x)
+        for key, x in group.items()
+    }

@@ -284,6 +284,9 @@ class Keeper:
 
     def loading(self, state: Mapping[Any, Any]) -> list[Call]:
         """Take the buffers' averages out of a loaded state, and give the calls that adopt them."""
+        keys = set[Any]().union(*(x for x in state.values() if isinstance(x, dict)))
+        if not self._kept and KEY not in keys and not any(map(is_buffer_key, keys)):
+            return []
         entries = {id(key): (key, x) for key, x in state.items() if isinstance(x, dict)}
         averages = {
             key.removeprefix(BUFFER_PREFIX): value

@@ -24,8 +24,6 @@ from adamite.torch.compat import callers, fsdp
 from adamite.torch.groups import Group
 from adamite.torch.protocol import Optimizer
 
-_PLAIN = {bool, int, float, str, type(None)}
-
 
 def extras_of(kind: type, rule: Rule) -> dict[str, Any]:
     """Give the defaults of the options that `kind` has and its class in torch lacks."""
@@ -93,8 +91,7 @@ def written(
             state = scalars.portable(rule, state, isinstance(optimizer, torch.optim.SparseAdam))
     stored, declared = [], groups.declared(rule)
     for group, live in zip(saved["param_groups"], param_groups, strict=True):
-        unusual = {k: x for k, x in group.items() if type(x) not in _PLAIN and k != "params"}
-        group = group | checks.plain_group(unusual, declared) | checks.marks(rule, group)
+        group = checks.plain_group(group, declared) | checks.marks(rule, group)
         if extras and any(param.dtype == torch.float16 for param in live["params"]):
             group = transport.safe_in_float16(group)
         if not distributed:

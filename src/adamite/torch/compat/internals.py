@@ -125,7 +125,7 @@ def as_step(step: F) -> F:
     """
     hooked = torch.optim.Optimizer.profile_hook_step(step)
 
-    @_disable_dynamo  # type: ignore[misc]
+    @_disable_dynamo
     def careful(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         # A subclass's own `step` has been wrapped by torch, and has run the hooks already.
         outermost = type(self).step is wrapper

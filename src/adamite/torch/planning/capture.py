@@ -24,9 +24,8 @@ def prepare(
     `loaded` has the groups' options as they will be after the load.
     """
     requests = {}
-    for param, where in groups.places(optimizer.param_groups):
-        group = loaded[where.group]
-        if group["capturable"] and engine_selection.on_gpu(param):
+    for group, ours in zip(loaded, optimizer.param_groups, strict=True):
+        for param in filter(engine_selection.on_gpu, ours["params"] if group["capturable"] else ()):
             guard.count_on(param.device)  # or every replay would start the count afresh
             if group["max_grad_norm"] == spikes.AUTO:
                 guard.keep_norms_on(param.device)
