@@ -16,6 +16,8 @@ FORMATS = {  # weights, options, bytes moved for a parameter
     "bf16 weights and state": (torch.bfloat16, {}, 14),
     "float32 weights, 8-bit state": (torch.float32, {"state_bits": 8}, 16),
     "bf16 weights, 8-bit state": (torch.bfloat16, {"state_bits": 8}, 10),
+    "float32 weights, 4-bit state": (torch.float32, {"state_bits": 4}, 14.1),
+    "bf16 weights, 4-bit state": (torch.bfloat16, {"state_bits": 4}, 8.1),
     "float32 weights, 16-bit state": (torch.float32, {"state_bits": 16}, 20),
     "bf16 master weights, bf16 state": (torch.bfloat16, {"master_weights": True}, 18),
     "fp16 weights, bf16 state": (torch.float16, {}, 14),

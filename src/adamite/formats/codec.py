@@ -44,7 +44,7 @@ class Codec:
         raise NotImplementedError
 
     def correction(self, ops: Ops, s: Settings, new: Mapping[str, Value], noise: Noise) -> Value:
-        """Work out what a step takes from the weights to make up for `encode`'s rounding, if any.
+        """Work out what a step adds to the weights to make up for `encode`'s rounding, if any.
 
         What it shares with `encode` is worked out once. A conversion does not call it.
         """

@@ -42,10 +42,11 @@ _LARGEST_BETA1 = 0.97
 
 class _Rounding(NamedTuple):
     arrays: dict[str, Value]
-    level: Value
-    """The m that one level stands for."""
-    lost: Value
-    """The true m less the stored one, in levels."""
+    root: Value
+    unit: Value
+    """The ratio that one level stands for in each block."""
+    excess: Value
+    """The stored ratio less the true one, in levels."""
 
 
 class Nibbles(Packed):
@@ -81,12 +82,12 @@ class Nibbles(Packed):
         return self._round(ops, new, noise).arrays
 
     def correction(self, ops: Ops, s: Settings, new: Mapping[str, Value], noise: Noise) -> Value:
-        _, level, lost = self._round(ops, new, noise)
-        dtype = new["weights"].dtype
+        _, root, unit, excess = self._round(ops, new, noise)
+        rate, eps = self._rule.later_steps(ops, s, new["step"], new)
+        # The limit is on a factor that the noise does not touch, so the mean stays zero.
         most = s.lr * ops.minimum(_SHARE_OF_BOUND * new["ratio_bound"], 1.0)
-        worth = self._rule.later_steps(ops, s, new["step"], ops.cast(level, dtype), new)
-        # The limit is on the factor, which the noise does not touch, so the mean stays zero.
-        return ops.cast(lost, dtype) * ops.where(worth < most, worth, most)
+        paid = excess * ops.minimum(unit * rate, most) * (root / (root + eps))
+        return ops.cast(paid, new["weights"].dtype)
 
     def check(self, s: Settings) -> None:
         super().check(s)
@@ -121,7 +122,7 @@ class Nibbles(Packed):
             "nibbles": (ops.where(sound, level, _NAN_LEVEL) << 4) | code,
             "nibble_scales": (((_ONE - share) << 5) >> 16) | root_scales,
         }
-        return _Rounding(arrays, unit * root, exact * 2.0**-16 - ops.cast(level, "float32"))
+        return _Rounding(arrays, root, unit, ops.cast(level, "float32") + exact * -(2.0**-16))
 
 
 def _round_root(ops: Ops, root: Value, noise: Value) -> tuple[Value, Value]:

@@ -60,7 +60,7 @@ class Program(Pass):
             random = _noise(rule, ops, s, stored | new)
             for codec in codecs:
                 if (owed := codec.correction(ops, s, new, random)) is not None:
-                    new["weights"], change = new["weights"] - owed, change - owed
+                    new["weights"], change = new["weights"] + owed, change + owed
             encoded = {}
             for nans in (True, False):
                 parts = [

@@ -23,9 +23,10 @@ class Nesterov(Adam):
         return step, new
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
-        return s.beta1 * super().later_steps(ops, s, t, m, state)
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
+        rate, eps = super().later_steps(ops, s, t, state)
+        return s.beta1 * rate, eps
 
 
 NESTEROV = Nesterov()

@@ -47,10 +47,10 @@ class Adam(Rule):
         return rate * (m / (root(ops, s, t, v) + eps)), new  # line 10
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
         _, eps = corrections(s, t)
-        return later_rate(s, t) * (m / (root(ops, s, t, state["exp_avg_sq"]) + eps))
+        return later_rate(s, t), eps + root(ops, s, t, 0.0)
 
     def ignores_denormals(self, s: Settings) -> bool:
         """They don't matter where ε hides all that √v can lose, as it does by default."""

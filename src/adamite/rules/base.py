@@ -116,19 +116,18 @@ class Rule:
         raise NotImplementedError
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
-        """Sum what all later steps would subtract from θ on account of some momentum.
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
+        """Give the rate and ε with which m / (√v + ε) moves θ over all the later steps together.
 
-        Only 4-bit state needs it, to make up for its rounding. An estimate will do: take the rate
-        and v to stay as they are. An error in it adds noise to the weights, but no bias.
+        Only 4-bit state needs it, to make up for its rounding. An estimate will do: take the
+        settings and v to stay as they are. An error in it adds noise to the weights, but no bias.
 
         Args:
             ops: The functions that `update` has.
             s: The settings.
             t: The number of the step that has just been taken.
-            m: An amount that is added to the first slot of `ratio`.
-            state: The state after the step, by name.
+            state: The scalars after the step, by name.
         """
         raise NotImplementedError
 

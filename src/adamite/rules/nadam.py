@@ -38,11 +38,10 @@ class NAdam(Rule):
         return step, {"exp_avg": m, "exp_avg_sq": v, "mu_product": product}
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
-        w = total_weight(s.beta2, t) ** 0.5
-        divisor = root(ops, s, t, state["exp_avg_sq"]) + w * s.eps
-        return later_rate(s, t) * momentum(s, t + 1) * (m / divisor)
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
+        eps = total_weight(s.beta2, t) ** 0.5 * s.eps + root(ops, s, t, 0.0)
+        return later_rate(s, t) * momentum(s, t + 1), eps
 
 
 def momentum(s: Settings, t: Value) -> Value:

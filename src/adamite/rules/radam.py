@@ -32,11 +32,10 @@ class RAdam(Rule):
         return rate * (m / divisor), {"exp_avg": m, "exp_avg_sq": v}
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
         trusted, r = _rectification(ops, s, t)
-        divisor = root(ops, s, t, state["exp_avg_sq"]) + s.eps
-        return later_rate(s, t) * ops.where(trusted, r, 0.0) * (m / divisor)
+        return later_rate(s, t) * ops.where(trusted, r, 0.0), s.eps + root(ops, s, t, 0.0)
 
 
 def _rectification(ops: Math, s: Settings, t: Value) -> tuple[Value, Value]:

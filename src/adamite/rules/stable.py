@@ -40,10 +40,9 @@ class StableAdamW(Rule):
         return step, {"exp_avg": m, "exp_avg_sq": v, "rate_share": share}
 
     def later_steps(
-        self, ops: Math, s: Settings, t: Value, m: Value, state: Mapping[str, Value]
-    ) -> Value:
-        divisor = ops.sqrt(state["exp_avg_sq"]) + total_weight(s.beta2, t) ** 0.5 * s.eps
-        return later_rate(s, t) * state["rate_share"] * (m / divisor)
+        self, ops: Math, s: Settings, t: Value, state: Mapping[str, Value]
+    ) -> tuple[Value, Value]:
+        return later_rate(s, t) * state["rate_share"], total_weight(s.beta2, t) ** 0.5 * s.eps
 
     def decay_rate(self, ops: Math, s: Settings, state: Mapping[str, Value]) -> Value:
         unit = ops.where((s.decouple_lr > 0) & (s.max_lr > 0), s.max_lr, 1.0)
