@@ -32,6 +32,7 @@ CONTENDERS = {  # by name, weights and state. Each is compared with Optax on the
     ("Optax", "bfloat16", "bfloat16"): optax.adamw,
     ("adamite", "bfloat16", "bfloat16"): adamite.optax.adamw,
     ("adamite", "bfloat16", "8 bits"): EIGHT_BITS,
+    ("adamite", "bfloat16", "4 bits"): functools.partial(adamite.optax.adamw, state_bits=4),
     ("adamite's chain", "bfloat16", "bfloat16"): chain,
 }
 CASES = {  # the shapes, and the steps in a turn
