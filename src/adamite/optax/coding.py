@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -132,7 +132,8 @@ class _Rounder(_Coder):
         super().__init__(ops, {"change": ops.where(target == theta, 0.0, target - theta)})
         self.leaf = jax.jit(self._leaf, inline=True)  # leaves of one shape are traced once
 
-    def _leaf(self, shared: Any, floats: Mapping[str, jax.Array], state: jax.Array) -> Any:
+    def _leaf(self, shared: Any, theta: Any, change: Any, gradient: Any, state: jax.Array) -> Any:
+        floats = {"theta": theta, "change": change, "gradient": gradient}
         given = {key: x.astype("float32") for key, x in floats.items()}
         given |= {**shared, INDEX: element_numbers(given["theta"].shape), "state": integers(state)}
         return with_derivative_of(self._replay(given, self._names)["change"], given["change"])
@@ -151,13 +152,13 @@ class Rounding:
         self._stream = stream
         self._shared = functools.cache(lambda rounder: rounder.shared({}, count, seed))
 
-    def __call__(
-        self, weights: jax.Array, change: jax.Array, gradient: jax.Array, state: jax.Array
-    ) -> Any:
-        """The last two salt the noise. Together they should not repeat when a run is restarted."""
-        rounder = _rounder(weights.dtype.name, self._stream)
-        floats = {"theta": weights, "change": change, "gradient": gradient}
-        return rounder.leaf(self._shared(rounder), floats, state)
+    def of(self, dtype: Any) -> Callable[..., Any]:
+        """Give the function of weights of this dtype, their change, a gradient and some state.
+
+        The last two salt the noise. Together they should not repeat when a run is restarted.
+        """
+        rounder = _rounder(dtype.name, self._stream)
+        return functools.partial(rounder.leaf, self._shared(rounder))
 
 
 def integers(x: jax.Array) -> jax.Array:

@@ -47,7 +47,8 @@ def stochastic_rounding(*, seed: int | None = None) -> optax.GradientTransformat
                 return change
             weights, change = jnp.asarray(weights), jnp.asarray(change)
             # The last bits of a float32 depend on how it was compiled, so they make no salt.
-            new = rounding(weights, change, change.astype("bfloat16"), _checksum(weights))
+            salts = change.astype("bfloat16"), _checksum(weights)
+            new = rounding.of(weights.dtype)(weights, change, *salts)
             return new.astype(jnp.promote_types(change.dtype, weights.dtype))
 
         new = jax.tree.map(rounded, updates, params, is_leaf=is_none)

@@ -1,7 +1,7 @@
 """One leaf's step: the rule's `Program`, replayed in the order that lets XLA work in place."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +15,7 @@ from adamite.optax.jax_ops import (
     OPS,
     element_numbers,
     in_blocks,
+    is_traced,
     out_of_blocks,
     widened,
     with_derivative_of,
@@ -140,6 +141,26 @@ class Step:
             # The derivative by a beta is what is left of two large terms, and needs exact moments.
             change = with_derivative_of(self._replay(given, wanted)["change"], change)
         return joined(change), new, new_scalars
+
+
+class Turns:
+    """Has XLA's CPU compiler step some leaves one after another.
+
+    A step that reduces blocks needs float32 temporaries, which that compiler would make for all
+    the leaves at once. But it keeps a branch whole, and each branch here waits for the last.
+    """
+
+    def __init__(self, count: jax.Array) -> None:
+        self._ready = count >= 0
+
+    def take(self, step: Callable[[], Any], alike: Callable[[], Any]) -> Any:
+        """Run `step`. `alike` is never run, and gives results of the same shapes and dtypes."""
+        if jax.default_backend() != "cpu" or not is_traced(self._ready):
+            return step()
+        results, self._ready = jax.lax.cond(
+            self._ready, lambda: (step(), True), lambda: (alike(), False)
+        )
+        return results
 
 
 def _is_draw(node: Node) -> bool:

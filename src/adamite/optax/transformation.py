@@ -14,7 +14,7 @@ from adamite.optax.arguments import Arguments
 from adamite.optax.jax_ops import is_none, is_traced, widest_float
 from adamite.optax.leaves import Leaf, gather, needs_params
 from adamite.optax.state import Layout
-from adamite.optax.step import Shared, Step
+from adamite.optax.step import Shared, Step, Turns
 from adamite.rules.base import Settings
 
 
@@ -87,22 +87,34 @@ class Transformation:
 
         rounding = coding.Rounding(coding.Stream.WEIGHTS, count, given.seed)
 
+        turns = Turns(count)
+
         def stepped(number: int, leaf: Leaf, decays: bool) -> tuple[Any, dict[str, Any]]:
             mine = {key: x[number] for key, x in own.items()}
             if leaf.gradient is None:
                 return None, leaf.stored | mine
-            layout, arrays = self._layout(bits, leaf.width).opened(leaf.stored)
-            step, shared = prepared(layout, decays)
+            layout = self._layout(bits, leaf.width)
+            step, shared = prepared(layout.suited_to(leaf.gradient.shape), decays)
             try:
                 step.form.check_shape(leaf.gradient.shape)
             except TypeError as error:
                 raise TypeError(f"Can't step {leaf.name}: {error}.") from None
-            change, arrays, mine = step.leaf(shared, leaf.gradient, leaf.weights, arrays, mine)
-            if rounds and leaf.width == 16:
-                whole = (x for key, x in arrays.items() if key not in step.form.per_block)
-                first = next(whole, count)  # the old one has been overwritten
-                change = rounding(leaf.weights, change, leaf.gradient, first)
-            return change.astype(leaf.dtype), usual.closed(arrays) | mine
+            rounded = rounding.of(leaf.weights.dtype) if rounds and leaf.width == 16 else None
+
+            def taken() -> tuple[Any, dict[str, Any]]:
+                operands = leaf.gradient, leaf.weights, layout.opened(leaf.stored)[1], mine
+                change, arrays, scalars = step.leaf(shared, *operands)
+                if rounded:
+                    whole = (x for key, x in arrays.items() if key not in step.form.per_block)
+                    first = next(whole, count)  # the old one has been overwritten
+                    change = rounded(leaf.weights, change, leaf.gradient, first)
+                return change.astype(leaf.dtype), layout.closed(arrays) | scalars
+
+            if not step.form.per_block:
+                return taken()
+            return turns.take(
+                taken, lambda: (jnp.zeros_like(leaf.gradient, leaf.dtype), leaf.stored | mine)
+            )
 
         decays = arguments.decayed(self._mask, updates)
         results = [stepped(number, leaf, decays[number]) for number, leaf in enumerate(leaves)]
