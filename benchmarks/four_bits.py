@@ -22,6 +22,7 @@ from torchao.optim import AdamW4bit
 from adamite.torch import AdamW
 from benchmarks import convergence, finetune
 from benchmarks.harness import show
+from benchmarks.streams import SIZE, STREAMS, displacement_error
 
 REFERENCE = "float32"
 CONTENDERS = {
@@ -95,6 +96,17 @@ def gap(losses, reference):
     return f"{statistics.mean(gaps):+.2f} ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.2f}"
 
 
+def displacements():
+    def error(stream, make, options):
+        made = functools.partial(make, weight_decay=0, **options)
+        with torch.compiler.set_stance("force_eager"):
+            return 100 * displacement_error(stream, made, (4, SIZE))
+
+    names = "4-bit", "torchao"
+    rows = [[stream, *(error(stream, *CONTENDERS[x]) for x in names)] for stream in STREAMS]
+    show("Error in displacement, %", ["Gradients", *names], rows, ".0f")
+
+
 def main(path=None):
     runs, sweeps, rows = Runs(path), [], []
     for name, task in TASKS.items():
@@ -109,6 +121,7 @@ def main(path=None):
     show("Float32's held-out loss by rate", ["Model", "β₂", "Rate: loss"], sweeps, "g")
     headers = ["Model", "β₂", "Rate", "Seeds", *CONTENDERS]
     show("Float32's held-out loss, and the others' above it in %", headers, rows, ".5g")
+    displacements()
 
 
 if __name__ == "__main__":

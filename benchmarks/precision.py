@@ -34,6 +34,20 @@ def speedups(shapes):
     return {name: seconds["torch"] / seconds[name] for name in FORMATS} | {"GB/s": bandwidth}
 
 
+def against_torchao():
+    """Its step is compiled for each shape, and slow, so this has one shape and few rounds."""
+    from torchao.optim import AdamW4bit
+
+    rows = []
+    for dtype in (torch.float32, torch.bfloat16):
+        params = models.parameters([(2048, 2048)] * 4, dtype)
+        ours, theirs = adamite.torch.AdamW(params, state_bits=4), AdamW4bit(params)
+        seconds = race({"ours": ours.step, "theirs": theirs.step}, rounds=5)
+        ours, theirs = seconds["ours"], seconds["theirs"]
+        rows.append([dtype, 1e3 * ours, 1e3 * theirs, theirs / ours])
+    show("4-bit state, 17M", ["Weights", "adamite, ms", "torchao, ms", "Speed-up"], rows)
+
+
 def main():
     columns = {"35M": speedups(models.MEDIUM), "124M": speedups(models.GPT2)}
     features = get_host_cpu_features()
@@ -47,6 +61,7 @@ def main():
     ]
     rows.append(["(torch's step, GB/s)", 28, *(c["GB/s"] for c in columns.values())])
     show("Narrow formats", ["Format", "Bytes moved", *columns], rows)
+    against_torchao()
 
 
 if __name__ == "__main__":

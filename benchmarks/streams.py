@@ -22,17 +22,21 @@ STREAMS = {
 }
 
 
-def displacement_error(stream, make_optimizer):
-    """‖θ − θ₆₄‖ / ‖θ₆₄‖ from θ = 0, against default Adam in float64 on the same gradients."""
+def displacement_error(stream, make_optimizer, shape=(SIZE,)):
+    """‖θ − θ₆₄‖ / ‖θ₆₄‖ from θ = 0, against default Adam in float64 on the same gradients.
+
+    Each row of a larger `shape` gets the same gradients.
+    """
     rng = np.random.default_rng(0)
     mean = 0.0 if stream == "no mean" else 0.3 * rng.normal(size=SIZE)
-    tried = torch.zeros(SIZE, requires_grad=True)
+    tried = torch.zeros(shape, requires_grad=True)
     optimizer = make_optimizer([tried])
     theta = m = v = 0.0
     for t in range(1, STEPS + 1):
         g = (mean + rng.normal(size=SIZE)) * STREAMS[stream](t, rng)
-        tried.grad = torch.from_numpy(g).float()
+        tried.grad = torch.from_numpy(g).float().expand(shape).contiguous()
         optimizer.step()
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
         theta -= 1e-3 * m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+    theta = np.broadcast_to(theta, shape)
     return float(np.linalg.norm(tried.detach().numpy() - theta) / np.linalg.norm(theta))

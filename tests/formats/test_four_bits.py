@@ -195,8 +195,8 @@ def test_numpy_takes_the_same_steps_in_any_layout():
     optimizer = adamite.Adam(arrays, lr=1.0, state_bits=4)
     for g in stream:
         optimizer.step([g.astype(np.float32)] * 2)
-    for array in arrays:
-        np.testing.assert_allclose(array, steps_taken(stream).sum(0), atol=1e-6)
+    np.testing.assert_array_equal(*arrays)  # though one goes in strips, and one block by block
+    np.testing.assert_allclose(arrays[0], steps_taken(stream).sum(0), atol=1e-6)
 
 
 @pytest.mark.parametrize(

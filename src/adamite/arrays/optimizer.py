@@ -37,7 +37,7 @@ class Adam(RuleOptimizer):
         nonfinite: What a NaN or an infinity in a gradient does. "skip" leaves the step out, and
             "raise" leaves it out and raises `NonFiniteGradientError`. "propagate" lets it into the
             weights, and saves a read of the gradients.
-        state_bits: 32, 16 or 8 bits for each moment. By default, the width of the weights.
+        state_bits: 32, 16, 8 or 4 bits for each moment. By default, the width of the weights.
         seed: Seeds the random rounding of float16 weights and of 16- and 8-bit state.
 
     Attributes:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,7 @@ from adamite.tracing.graph import Node
 from adamite.tracing.ops import BLOCK, Value
 
 _Arrays = dict[str, jax.Array]
+T = TypeVar("T")
 
 
 class Shared(NamedTuple):
@@ -153,10 +154,11 @@ class Turns:
     def __init__(self, count: jax.Array) -> None:
         self._ready = count >= 0
 
-    def take(self, step: Callable[[], Any], alike: Callable[[], Any]) -> Any:
+    def take(self, step: Callable[[], T], alike: Callable[[], T]) -> T:
         """Run `step`. `alike` is never run, and gives results of the same shapes and dtypes."""
         if jax.default_backend() != "cpu" or not is_traced(self._ready):
             return step()
+        results: T
         results, self._ready = jax.lax.cond(
             self._ready, lambda: (step(), True), lambda: (alike(), False)
         )
