@@ -8,6 +8,8 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import adamite
 import adamite.torch
@@ -115,19 +117,26 @@ def test_a_step_stores_each_moment_within_a_gap_and_without_bias(engine):
     assert np.mean((new_v / v) ** 0.5) == pytest.approx(1, abs=0.003)
 
 
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_nan_stays_in_its_own_element(engine, bad):
+def test_a_nan_stays_in_its_own_element(engine):
     p = zeros()
     optimizer = Adam([p], lr=1.0, state_bits=4, engine=engine)
-    for first in (bad, 1.0, 1.0):
+    for first in ([math.nan, math.inf], [1.0, 1.0]):
         p.detach().nan_to_num_()  # the state alone must remember it
         p.grad = torch.ones(SHAPE)
-        p.grad[0, 0] = first
+        p.grad[:2, 0] = torch.tensor(first)
         optimizer.step()
     for x in (reals(p), *moments(optimizer)):
-        assert np.isnan(x[0, 0])
-        assert np.isfinite(x).sum() == x.size - 1
-    np.testing.assert_allclose(reals(p)[0, 1:32], -3, atol=1)
+        assert np.argwhere(~np.isfinite(x)).tolist() == [[0, 0], [1, 0]]
+    np.testing.assert_allclose(reals(p)[:2, 1:32], -2, atol=0.5)
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**32), st.floats(0, 12), st.floats(-8, 0), st.floats(0, 1))
+def test_no_step_passes_the_bound_whatever_the_scales(seed, spread, least, share):
+    rng = np.random.default_rng(seed)
+    scales = 10 ** (least + spread * rng.random(SHAPE))
+    stream = gradients(30, lambda _: scales * (rng.random(SHAPE) < share))
+    assert abs(steps_taken(stream)).max() <= 7.27 + 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -17,7 +17,7 @@ MANUAL = (ROOT / "docs/frameworks.md").read_text()
 every_stage = pytest.mark.parametrize("stage", [1, 2, 3, "offload 2", "offload 3"])
 
 
-def engine_of(stage, kind=AdamW, more=None, dtype=torch.float32, **options):
+def engine_of(stage, kind=AdamW, more=None, dtype=torch.float32, model=None, **options):
     """Two groups, which stages 1 and 2 show the optimizer one at a time."""
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     import deepspeed
@@ -33,7 +33,7 @@ def engine_of(stage, kind=AdamW, more=None, dtype=torch.float32, **options):
     config["zero_optimization"] |= {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
     config |= {"train_micro_batch_size_per_gpu": 8, "gradient_clipping": 0.0}
     config |= {"bf16": {"enabled": dtype == torch.bfloat16}, **(more or {})}
-    model = model_of()
+    model = model or model_of()
     params = list(model.parameters())
     groups = [{"params": params[::2]}, {"params": params[1::2], "weight_decay": 0.0}]
     optimizer = kind(groups, lr=0.01, eps=1e-3, **options)
@@ -104,3 +104,16 @@ def test_every_format_resumes_bit_for_bit(stage, tmp_path):
             runs.append((losses, list(engine.basic_optimizer.state.values())))
         same(*runs, f"{dtype}, {options}")
         assert ("moments" in runs[1][1][0]) == (options.get("state_bits") == 8)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks(2)
+def test_partitions_take_8_bits_where_4_are_asked_for(stage, tmp_path):
+    """Each is long enough for blocks, and made of whole ones."""
+    model = torch.nn.Sequential(torch.nn.Linear(6, 512), torch.nn.Linear(512, 512))
+    engine = engine_of(stage, model=model, state_bits=4)
+    train(engine, range(2))
+    engine.save_checkpoint(tmp_path)
+    engine.load_checkpoint(tmp_path)
+    assert all("moments" in state for state in engine.basic_optimizer.state.values())
+    train(engine, [2])

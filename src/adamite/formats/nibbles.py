@@ -107,7 +107,8 @@ class Nibbles(Packed):
         root = ops.where(sound, ops.where(root < ROOT_MAX, root, ROOT_MAX), ROOT_MIN)
 
         bound = ops.cast(new["ratio_bound"], "float32")
-        share = ops.bits(ops.from_bits(ops.max(ops.bits(abs(ratio)), over="block")) / bound)
+        largest = ops.max(ops.bits(abs(ratio)), over="block")  # integers need no care for NaNs
+        share = ops.bits(ops.from_bits(largest) / bound)
         share = ops.where(share < _ONE, ops.where(share > _LEAST_RANGE, share, _LEAST_RANGE), _ONE)
         share = _up_to_quarter(share)
         unit = ops.from_bits(share) * (bound / _LEVELS)

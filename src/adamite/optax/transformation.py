@@ -86,7 +86,6 @@ class Transformation:
             return step, shared
 
         rounding = coding.Rounding(coding.Stream.WEIGHTS, count, given.seed)
-
         turns = Turns(count)
 
         def stepped(number: int, leaf: Leaf, decays: bool) -> tuple[Any, dict[str, Any]]:
