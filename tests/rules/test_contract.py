@@ -412,7 +412,7 @@ class Halves(formats.Codec):
 
 def test_a_new_codec_needs_only_to_be_listed(engine, monkeypatch):
     monkeypatch.setitem(formats.STATE_CODECS, 31, lambda _, slots: [Halves(x.name) for x in slots])
-    monkeypatch.setitem(options.STORAGE, "state_bits", Choice(None, 32, 31))
+    monkeypatch.setattr(options.STORAGE["state_bits"], "choices", (None, 32, 31))
     runs = []
     for widths in ([32] * 5, [31, 31, 32, 31, 32]):
         optimizer = RuleOptimizer(
