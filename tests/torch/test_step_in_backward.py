@@ -326,3 +326,14 @@ def test_a_backward_pass_on_the_average_is_refused_and_changes_nothing():
     model(2).backward()
     optimizer.step()
     assert_same((model, optimizer), ordinary)
+
+
+def test_a_limit_that_is_set_in_mid_iteration_is_refused_before_the_next_weight_moves():
+    first, second = (torch.ones(3, requires_grad=True) for _ in range(2))
+    optimizer = AdamW([first, second])
+    with optimizer.step_in_backward():
+        first.sum().backward()
+        optimizer.max_grad_norm = 1.0
+        with pytest.raises(RuntimeError, match="max_grad_norm needs every gradient"):
+            second.sum().backward()
+    assert second.eq(1).all()

@@ -9,6 +9,7 @@ from torch import Tensor
 from adamite import shortcuts
 from adamite.engines import Engine, Request
 from adamite.engines.description import Description, Member, layout_reasons, title_of
+from adamite.formats.gradient import CODES
 from adamite.frontend import state as shared_state
 from adamite.rules import Rule
 from adamite.torch import alike, groups, storage
@@ -92,7 +93,9 @@ class _Describer:
         else:
             engine, reasons = self._kinds[layout].engine(asked, request), ["its gradient is sparse"]
         reasons += storage.options_of(self._rule, param, group)[1]
-        if group["grad_bits"] and (cause := hooks.obstacle(param)):
+        is_wide = param.grad is not None and form.gradient != CODES
+        left = is_wide and "a wider tensor stands in its .grad, until that is set to None"
+        if group["grad_bits"] and (cause := hooks.obstacle(param) or left):
             reasons.append(f"its gradient is not kept in 8 bits, because {cause}")
         elements = weights.numel() * (1 + weights.is_complex())
         return Member(name, label(engine), str(weights.device), form, elements, reasons)

@@ -193,7 +193,11 @@ class StepInBackward:
         """Step one parameter. Backward has emptied the caches, so each line here costs dearly."""
         optimizer, stepper = self._optimizer, self._stepper
         with self._lock:
-            if (member := self._member(param)) is None or (grad := param.grad) is None:
+            if (
+                not self.active
+                or (member := self._member(param)) is None
+                or (grad := param.grad) is None
+            ):
                 return
             _, places, plan, _ = member
             if stepper.swap.blocks or id(param) in self._stepped:
@@ -207,6 +211,8 @@ class StepInBackward:
                 start_average()
             try:
                 plan.bind(optimizer, (param,) * len(places), [len(places)])
+                if plan.is_guarded:
+                    self._check(param, places[0])
                 plan.update(optimizer)
             finally:
                 plan.release()

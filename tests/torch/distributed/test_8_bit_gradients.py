@@ -46,6 +46,17 @@ def test_fsdp_accumulates_in_bytes_and_steps_as_torch_would_with_them():
     torch.testing.assert_close([whole(p) for p in model.parameters()], twins)
 
 
+@on_ranks(2)
+def test_no_wide_gradient_keeps_fsdps_buffer_and_the_model_can_be_moved():
+    model = sharded(line())
+    large, small = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
+    _optimizer = AdamW([{"params": large, "grad_bits": 8}, {"params": small}])
+    model.to("cpu")
+    accumulate(model, 0)
+    assert all(is_narrow(local(p.grad)) for p in large)
+    assert all(local(p.grad).untyped_storage().nbytes() == local(p).nbytes for p in small)
+
+
 @on_ranks(4)
 def test_replicas_of_a_shard_stay_equal_when_torch_clips():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards"))

@@ -30,16 +30,17 @@ def is_narrow(gradient):
 
 
 def exact(gradient):
-    """Each code times its block's scale, which a float32 holds exactly."""
+    """Each code times its block's scale, which a float32 holds exactly. All must be finite."""
     codes, scales = gradient.stored
     assert (codes.dtype, scales.dtype) == (torch.int8, torch.bfloat16)
+    assert -126 <= codes.min() <= codes.max() <= 126
     return codes.float() * scales.float().repeat_interleave(32, -1)
 
 
 def gap(values):
-    """The most that one rounding can move each value: 1/126 of its block's largest."""
+    """The most that one rounding can move each value: 1/125 of its block's largest."""
     largest = values.double().abs().unflatten(-1, (-1, 32)).amax(-1)
-    return largest.repeat_interleave(32, -1) / 126
+    return largest.repeat_interleave(32, -1) / 125
 
 
 def assert_near(gradient, expected, roundings=1):

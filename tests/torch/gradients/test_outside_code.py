@@ -140,6 +140,48 @@ def test_a_copy_made_in_inference_mode_is_its_own():
     assert not exact(param.grad).any()
 
 
+@pytest.mark.parametrize("mend", [lambda g: g.clamp_(-2, 2), lambda g: g.nan_to_num_(0, 2, -2)])
+def test_an_infinity_can_be_mended(mend):
+    gradient = random(0)
+    gradient[0, :2] = torch.tensor([math.inf, -math.inf])
+    param, _optimizer = narrowed(gradient)
+    mend(param.grad)
+    torch.testing.assert_close(exact(param.grad), mend(gradient), rtol=0, atol=0.06)
+
+
+def test_a_hook_that_is_older_than_the_optimizer_sees_the_gradient_that_is_stepped():
+    param, seen = nn.Parameter(random(0)), []
+    param.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad))
+    _optimizer = AdamW([param], grad_bits=8)
+    param.backward(random(1))
+    seen[0].zero_()
+    assert not exact(param.grad).any()
+
+
+def test_parameters_can_be_swapped_as_a_module_does_for_subclasses():
+    model = nn.Linear(64, 130)
+    optimizer = AdamW(model.parameters(), grad_bits=8)
+    torch.utils.swap_tensors(model.weight, nn.Parameter(random(0)))
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(random(1, (3, 64))).sum().backward()
+        optimizer.step()
+    assert is_narrow(model.weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # of graph breaks
+def test_a_compiled_function_can_accumulate_and_scale():
+    @torch.compile(backend="eager")
+    def accumulate(x):
+        for _ in range(3):
+            (param * x).sum().backward()
+        param.grad.mul_(0.5).add_(x)
+
+    param, _optimizer = narrowed(random(0))
+    accumulate(random(0))
+    assert_near(param.grad, 3 * random(0), roundings=5)
+
+
 def test_an_array_of_it_can_not_be_written_to():
     param, _optimizer = narrowed(random(0))
     with pytest.raises(ValueError, match="read-only"):
@@ -147,8 +189,8 @@ def test_an_array_of_it_can_not_be_written_to():
 
 
 def test_it_prints_its_values():
-    param, _optimizer = narrowed(torch.full((130, 64), 127.0))
-    assert "127., 127." in repr(param.grad)
+    param, _optimizer = narrowed(torch.full((130, 64), 126.0))
+    assert "126., 126." in repr(param.grad)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])

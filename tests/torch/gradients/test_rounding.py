@@ -57,7 +57,7 @@ def test_the_same_gradient_is_rounded_without_bias(dtype, steps):
 
 def test_additions_far_below_a_gap_add_up():
     first = torch.zeros(130, 64)
-    first[:, ::32] = 127
+    first[:, ::32] = 126
     small = torch.full_like(first, 0.01)
     param, _optimizer = narrowed(first, *[small] * 200)
     assert exact(param.grad)[first == 0].mean().item() == pytest.approx(2, rel=0.03)
@@ -73,16 +73,26 @@ def test_rows_that_get_no_gradient_are_not_rounded_again_and_again():
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of Triton's interpreter
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_what_is_not_finite_stays_so_and_spoils_only_its_block(engine, bad):
+def test_what_is_not_finite_stays_so_and_harms_no_neighbour(engine, bad):
     gradient = random(0)
     gradient[7, 40] = bad
     param, _optimizer = narrowed(random(1), gradient, random(2), engine=engine)
-    expected = torch.zeros(130, 64, dtype=torch.bool)
-    expected[7, 32:] = True
-    assert torch.equal(~param.grad.isfinite(), expected)
+    expected = random(1) + gradient + random(2)
+    torch.testing.assert_close(param.grad.clone(), expected, rtol=0, atol=0.15, equal_nan=True)
+    torch.testing.assert_close(param.grad.mul_(-2)[7, 40].item(), -2 * bad, equal_nan=True)
+    _optimizer.step()
+    assert torch.equal(param.isnan(), ~expected.isfinite())
     param.grad.zero_()
     deliver(param, random(3))
     assert_near(param.grad, random(3))
+
+
+def test_a_factor_near_one_is_applied_on_average():
+    param, _optimizer = narrowed(random(0))
+    before = exact(param.grad).abs().sum()
+    for _ in range(100):
+        param.grad.mul_(0.999)
+    assert exact(param.grad).abs().sum() / before == pytest.approx(0.999**100, rel=0.005)
 
 
 def test_zeros_stay_zeros():

@@ -157,6 +157,7 @@ def test_a_buffer_that_the_user_put_in_grad_keeps_its_place():
     param.grad = buffer = torch.zeros(130, 64)
     deliver(param, random(1))
     assert param.grad is buffer
+    assert "because a wider tensor stands in its .grad" in optimizer.describe()
     assert torch.equal(buffer, random(1))
     optimizer.step()
     assert optimizer.state[param]["step"] == 2
@@ -182,14 +183,12 @@ def test_it_follows_groups_that_are_thawed_added_and_edited():
     assert kinds() == [False, True, True]
 
 
-def test_a_lazy_module_is_served_after_its_first_step():
+def test_a_lazy_module_is_served_from_its_first_gradient():
     model = nn.LazyLinear(130)
     optimizer = AdamW(model.parameters(), grad_bits=8)
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(random(0, (3, 64))).sum().backward()
-        optimizer.step()
+    model(random(0, (3, 64))).sum().backward()
     assert is_narrow(model.weight.grad)
+    optimizer.step()
 
 
 def test_the_hooks_go_with_the_optimizer_and_keep_nothing_alive():

@@ -69,6 +69,7 @@ def test_a_list_of_betas_may_be_edited_in_place():
         ({}, {"betas": (1.0, 0.999)}, "index 0: 1.0"),
         ({}, {"betas": (0.9, math.nan)}, "index 1: nan"),
         ({}, {"betas": (0.9,)}, "Give 2 numbers"),
+        ({}, {"seed": 0.0}, "Invalid seed"),
         ({}, {"eps": -1e-300}, "Invalid epsilon"),
         ({}, {"weight_decay": math.inf}, "Invalid weight_decay"),
         ({}, {"weight_decay": "0.1"}, "is text"),

@@ -104,7 +104,7 @@ def _check_all_read(rule: Rule, listed: Sequence[str], saved: Mapping[int, Any])
 def _merged(rule: Rule, optimizer: Optimizer, ours: Group, theirs: Group) -> dict[str, Any]:
     """Complete a saved group from ours."""
     group = {key: ours[key] for key in optimizer.defaults} | dict(theirs) | checks.marks(rule)
-    kept = (*options.STORAGE, *groups.WHOLE_OPTIONS, "param_names")
+    kept = (*groups.STORAGE, *groups.WHOLE_OPTIONS, "param_names")
     group |= {key: ours[key] for key in kept if key in ours}
     for key in (checks.AVERAGE_MARK, NAMES):
         group.pop(key, None)

@@ -1,4 +1,4 @@
-"""What a tensor subclass with operations of its own needs of torch's dispatcher."""
+"""What it takes of torch's dispatcher and autograd to put a tensor subclass into `.grad`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+from torch.utils.hooks import RemovableHandle
 
 T = TypeVar("T", bound=Tensor)
 
@@ -39,6 +40,25 @@ def hides_writes(op: Any) -> bool:
     if op.namespace == "aten":
         return torch.Tag.inplace_view in op.tags and name_of(op) != "detach_"
     return bool(op.namespace == "c10d" or (name_of(op).endswith("_") and "c10d" in op.namespace))
+
+
+def put_hook_first(param: Tensor, handle: RemovableHandle) -> None:
+    """Have one of a parameter's post-accumulate hooks run before the others."""
+    hooks: Any = param._post_accumulate_grad_hooks
+    for key in [*hooks]:  # autograd does not see what `move_to_end` does
+        if key != handle.id:
+            hooks[key] = hooks.pop(key)
+
+
+def rewire_hooks(param: Tensor, wired: int = 0) -> int:
+    """Give a parameter's hooks to autograd again, if `swap_tensors` has cut them off.
+
+    `wired` is what the last call gave.
+    """
+    if wired and wired != param._cdata and param.requires_grad:
+        param._backward_hooks = param._backward_hooks
+        param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+    return param._cdata
 
 
 def replace_shard(dtensor: Any, shard: Tensor) -> None:

@@ -4,11 +4,12 @@ Autograd and FSDP2 then add the later ones through the stand-in's own `add_`.
 """
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
-from torch.utils.hooks import RemovableHandle
 
 from adamite.engines.gpu import streams
 from adamite.torch.compat import dispatch, fsdp, internals
@@ -19,6 +20,7 @@ from adamite.torch.gradients.tensor import ByteGradient
 from adamite.torch.protocol import Optimizer
 from adamite.tracing.ops import BLOCK
 
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 SMALLEST = 4096
 """Biases and norms have fewer elements. They take little memory, so they lose no precision."""
 
@@ -26,7 +28,7 @@ SMALLEST = 4096
 def obstacle(param: Tensor) -> str | None:
     """Say why this parameter's gradient keeps its own dtype, if it does."""
     local = shards.local(param)
-    if param.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if param.dtype not in _FLOATS:
         return f"it is {str(param.dtype).removeprefix('torch.')}"
     if param.numel() < SMALLEST:
         return f"it has fewer than {SMALLEST} elements"
@@ -37,49 +39,57 @@ def obstacle(param: Tensor) -> str | None:
     return None
 
 
+@internals.outside_compiler
+def _call(reference: "weakref.WeakMethod[Callable[[], None]]", _: Tensor) -> None:
+    if method := reference():
+        method()
+
+
 class _Hooks:
-    """One parameter's. Autograd holds it, so it holds neither the parameter nor the optimizer."""
+    """One parameter's. Autograd holds them weakly, since the collector can't see through it."""
 
     def __init__(self, param: Tensor) -> None:
-        self.adder, self._param = Adder(), weakref.ref(param)
-        self._had_gradient = False
-        trains = param.requires_grad  # a frozen one takes no hook, and may be thawed at any time
-        param.requires_grad_()
-        self._handles: list[RemovableHandle] = [
-            param.register_hook(self._before),
-            param.register_post_accumulate_grad_hook(self._after),
-        ]
-        param.requires_grad_(trains)
+        self.param, self.adder = param, Adder()
+        self.narrows = self._had_gradient = False
+        before, after = (partial(_call, weakref.WeakMethod(x)) for x in (self._before, self._after))
+        with internals.without_subclass_hooks():  # by which a lazy parameter would refuse
+            trains = param.requires_grad  # a frozen one takes no hook, and may be thawed any time
+            param.requires_grad_()
+            self._handles = (
+                param.register_hook(before),
+                param.register_post_accumulate_grad_hook(after),
+            )
+            param.requires_grad_(trains)
+            # Another hook that ran first might keep the wide gradient, and write to it in vain.
+            dispatch.put_hook_first(param, self._handles[1])
+            self.wired = dispatch.rewire_hooks(param)
 
-    def remove(self) -> None:
-        for handle in self._handles:
+    def __del__(self) -> None:
+        for handle in getattr(self, "_handles", ()):
             handle.remove()
 
-    @internals.outside_compiler
-    def _before(self, _: Tensor) -> None:
-        self._had_gradient = getattr(self._param(), "grad", None) is not None
+    def _before(self) -> None:
+        self._had_gradient = self.param.grad is not None
 
-    @internals.outside_compiler
-    def _after(self, param: Tensor) -> None:
+    def _after(self) -> None:
         # A tensor that was there already may be a part of someone's buffer, so it stays.
-        had_gradient, self._had_gradient = self._had_gradient, False
-        if had_gradient or (grad := param.grad) is None or obstacle(param):
+        param, had_gradient, self._had_gradient = self.param, self._had_gradient, False
+        if had_gradient or (grad := param.grad) is None or grad.requires_grad:
             return
         local = shards.local(grad)
-        usual = internals.is_ordinary(local) and local.dtype != torch.float64
-        if (
-            not usual
-            or local.is_meta
-            or grad.requires_grad
-            or shards.placement(grad) != shards.placement(param)
-        ):
+        if not internals.is_ordinary(local) or shards.placement(grad) != shards.placement(param):
             return
-        _check(param)
-        narrow = ByteGradient.of(local, self.adder)
-        if local is grad:
-            param.grad = narrow
+        if self.narrows and local.dtype in _FLOATS and not local.is_meta and not obstacle(param):
+            _check(param)
+            new: Tensor = ByteGradient.of(local, self.adder)
+        elif local is not grad and internals.has_aliases(local):
+            new = local.clone()  # or it would keep FSDP2's buffer of all its module's gradients
         else:
-            dispatch.replace_shard(grad, narrow)
+            return
+        if local is grad:
+            param.grad = new
+        else:
+            dispatch.replace_shard(grad, new)
 
 
 def _check(param: Tensor) -> None:
@@ -98,30 +108,33 @@ class Narrower:
     """Keeps hooks on the parameters of the groups that have `grad_bits`, while it lives."""
 
     def __init__(self) -> None:
-        self._hooked: dict[Tensor, _Hooks] = {}
+        self._hooks: dict[int, _Hooks] = {}
+        """By the ids of their parameters."""
         self.is_on = False
         """Whether some group asked for it at the last `follow`."""
         self.paused = False
 
     def follow(self, optimizer: Optimizer) -> None:
         """Get ready for an iteration, with the groups and the state as they now are."""
-        wanted = [] if self.paused else [x for x in optimizer.param_groups if x.get("grad_bits")]
-        self.is_on, hooked, kept = bool(wanted), self._hooked, set()
-        for group in wanted:
+        param_groups, hooks = optimizer.param_groups, {}
+        self.is_on = not self.paused and any(group.get("grad_bits") for group in param_groups)
+        for group in param_groups if self.is_on else ():
+            narrows = bool(group.get("grad_bits"))
             for param in group["params"]:
-                if param not in hooked and _may_narrow(param):
-                    hooked[param] = _Hooks(param)
-                if own := hooked.get(param):
+                own = self._hooks.get(id(param)) or hooks.get(id(param))
+                if own is None and _needs_hooks(param, narrows):
+                    own = _Hooks(param)
+                if own is not None:
                     t = optimizer.state.get(param, {}).get("step", 0)
-                    own.adder.restart(t, group["seed"], optimizer.engine)
-                    kept.add(param)
-        for param in hooked.keys() - kept:
-            hooked.pop(param).remove()
-
-    def __del__(self) -> None:
-        for hooks in self._hooked.values():
-            hooks.remove()
+                    own.adder.restart(t, group.get("seed", 0), optimizer.engine)
+                    own.narrows, own.wired = narrows, dispatch.rewire_hooks(param, own.wired)
+                    hooks[id(param)] = own
+        self._hooks = hooks
 
 
-def _may_narrow(param: Tensor) -> bool:
-    return not is_lazy(param) and not param.is_inference() and obstacle(param) is None
+def _needs_hooks(param: Tensor, narrows: bool) -> bool:
+    if is_lazy(param):
+        return narrows
+    if param.is_inference() or not (param.is_floating_point() and param.is_leaf):
+        return False
+    return shards.is_sharded(param) or (narrows and obstacle(param) is None)

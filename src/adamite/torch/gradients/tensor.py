@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import torch
@@ -37,8 +38,7 @@ class ByteGradient(Tensor):
     @classmethod
     def of(cls, gradient: Tensor, adder: Adder) -> "ByteGradient":
         """Encode a dense gradient."""
-        stored = Bytes.zeros_like(gradient)
-        adder.add(stored, gradient)
+        stored = adder.encoded(gradient)
         new = dispatch.wrapper(cls, stored.codes, gradient.dtype)
         new.stored, new._adder, new._whole_dtype, new._views = stored, adder, gradient.dtype, ()
         return new
@@ -67,12 +67,12 @@ class ByteGradient(Tensor):
         if not self.is_whole or len(others) != (name != "zero_"):
             return None
         if name == "zero_":
+            self.stored.codes.zero_()
             self.stored.scales.zero_()
         elif name == "add_" and self._can_add(*others):
             self._adder.add(self.stored, *others)
         elif name in ("mul_", "div_") and _is_number(*others):
-            scales = self.stored.scales
-            scales.copy_(getattr(scales.float(), name)(*others))
+            self._adder.rescale(self.stored, methodcaller(name, *others))
         else:
             return None
         return self
@@ -91,6 +91,7 @@ class ByteGradient(Tensor):
         return self.detach()
 
     @data.setter
+    @internals.outside_compiler
     def data(self, new: Tensor) -> None:
         """`Module.to` sets it, and so do scripts that scale a gradient."""
         if not isinstance(new, ByteGradient):
@@ -131,6 +132,7 @@ def _is_number(factor: Any) -> bool:
     return not getattr(factor, "ndim", 0) and not isinstance(factor, ByteGradient)
 
 
+@internals.outside_compiler
 def _run(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     name, first = dispatch.name_of(op), args[0] if args else None
     if dispatch.hides_writes(op):
@@ -182,8 +184,7 @@ def _on_copies(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             return base._alias(result, partial(view, None))
     written = [x for x in dispatch.written(op, args, kwargs) if isinstance(x, ByteGradient)]
     for x in {id(x.stored): x for x in written}.values():
-        x.stored.scales.zero_()
-        x._adder.add(x.stored, copies[id(x.stored)])
+        x.stored.become(x._adder.encoded(copies[id(x.stored)]))
     return dispatch.mapped(Tensor, lambda x: originals.get(id(x), x), result) if written else result
 
 

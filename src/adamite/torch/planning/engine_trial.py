@@ -49,7 +49,7 @@ _GROUPS = [
 _TOLERANCE = {"float32": 2.0**-13, "float64": 2.0**-36}
 # Engines have the same noise, so a few units of float32 tip about one rounding in a thousand.
 _TIPPED = 0.01
-_LEAST_CODE = 64
+_LEAST_CODE = 60
 _CPU = torch.device("cpu")
 
 _Memory: TypeAlias = dict[str, Tensor]

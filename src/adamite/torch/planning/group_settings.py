@@ -24,6 +24,7 @@ from adamite.torch.groups import Group
 from adamite.torch.protocol import Optimizer
 
 _rate, _limit, _flat = itemgetter("lr"), itemgetter("max_grad_norm"), chain.from_iterable
+_seed = itemgetter("seed")
 _REALS = {*PLAIN_NUMBERS, np.float64, np.float32}
 _LIMITS = {*_REALS, str, type(None)}  # of the norm, that can't change in place
 # The tops of the ranges. An option's own check, whether it is idle, and whether torch's steps can
@@ -41,7 +42,9 @@ class _Pickers:
         self._singles = [k for k, x in rest.items() if type(x) in (Amount, Term)] + ["ema_decay"]
         self._tuples = {k: [*x.numbers(k, x.default)] for k, x in rest.items() if type(x) is Betas}
         self._pick_singles = itemgetter(*self._singles)
-        self.others = itemgetter(*(k for k in rest if k not in (*self._singles, *self._tuples)))
+        self.others = itemgetter(
+            *(k for k in rest if k not in (*self._singles, *self._tuples, "seed"))
+        )
 
     def numbers(self, param_groups: Sequence[Group]) -> list[Any]:
         numbers = [*_flat(map(self._pick_singles, param_groups))]
@@ -49,16 +52,18 @@ class _Pickers:
             tuples = [*map(itemgetter(name), param_groups)]
             numbers += _flat(tuples)
             numbers += map(len, tuples)
+        numbers += map(_seed, param_groups)  # here, because 1.0 equals 1 and is no seed
         return numbers
 
     def places(self, param_groups: Sequence[Group]) -> Iterable[tuple[int, str]]:
-        """Give the group and the setting of each of the `numbers`. A length has neither."""
+        """Give the group and the setting of each of the `numbers`. Lengths and seeds have none."""
         for n, group in enumerate(param_groups):
             decay = "decay" if group["decoupled_weight_decay"] else "l2"
             yield from ((n, decay if name == "weight_decay" else name) for name in self._singles)
         for names in self._tuples.values():
             yield from ((n, name) for n in range(len(param_groups)) for name in names)
             yield from [(0, "")] * len(param_groups)
+        yield from [(0, "")] * len(param_groups)
 
 
 _pickers = cached_for_rule(_Pickers)

@@ -75,6 +75,7 @@ class Plan:
         self._revision: Revision | None = None
         self._meshes: list[Any] | None = None
         self.exchange: Exchange | None = None
+        self.is_guarded = False
 
     def bind(self, optimizer: Optimizer, params: Sequence[Tensor], sizes: list[int]) -> None:
         """Take this step's tensors and settings. Whatever can refuse the step does so here.
@@ -86,7 +87,9 @@ class Plan:
         active, params, gradients, holds = _gather(binding, params, optimizer.state)
 
         reading, rows = self._settings.read(optimizer), self._rows
-        guarded = optimizer.max_grad_norm is not None or optimizer.nonfinite != "propagate"
+        self.is_guarded = guarded = (
+            optimizer.max_grad_norm is not None or optimizer.nonfinite != "propagate"
+        )
         preference = optimizer.engine, guarded
         if rows is None or rows.outline != (preference, sizes, reading.structures):
             outline = Outline(Preference(*preference), sizes, reading.structures)
