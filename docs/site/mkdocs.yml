@@ -38,6 +38,7 @@ nav:
       - An average of the weights: docs/average.md
       - Recipes: docs/recipes.md
       - Precision: docs/precision.md
+      - Gradients in less memory: docs/gradients.md
       - Checkpoints: docs/checkpoints.md
       - Frameworks: docs/frameworks.md
       - Distributed: docs/distributed.md

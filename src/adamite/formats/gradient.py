@@ -16,7 +16,7 @@ from adamite.tracing.ops import Math, Ops, Value
 CODES = "int8"
 """The dtype by which a format knows this codec, for its gradient or for its weights."""
 
-_LARGEST_CODE, _INFINITY, _NAN = 126, 127, -128
+LARGEST_CODE, _INFINITY, _NAN = 126, 127, -128
 _LEAST_SCALE = 2.0**-110  # 2¹⁶ divided by it is finite
 # As noise, this rounds up all but the last bits of a float32. A block that is encoded again
 # then keeps its scale and its codes, as the rows of an embedding do while they get no gradient.
@@ -36,7 +36,7 @@ class ScaledBytes(Codec):
 
     def decode(self, ops: Ops, stored: Mapping[str, Value], compute: str) -> dict[str, Value]:
         code = ops.cast(stored[self._name], compute)
-        code = ops.where(abs(code) > _LARGEST_CODE, code * (code - _NAN) * math.inf, code)
+        code = ops.where(abs(code) > LARGEST_CODE, code * (code - _NAN) * math.inf, code)
         return {self._name: code * stored[self.scales]}
 
     def encode(
@@ -45,7 +45,7 @@ class ScaledBytes(Codec):
         x = new[self._name]
         # Magnitudes are in the order of their bits, and integers are quicker to compare.
         largest = ops.max(ops.bits(ops.where(abs(x) < math.inf, abs(x), 0.0)), over="block")
-        least = ops.from_bits(largest) * (1 / _LARGEST_CODE)
+        least = ops.from_bits(largest) * (1 / LARGEST_CODE)
         scale = round_bfloat16(ops, ops.where(least > _LEAST_SCALE, least, _LEAST_SCALE), _UPWARD)
         fixed, top = x * (_UNIT * _MARGIN / scale), _INFINITY * _UNIT
         fixed = ops.where(fixed > -top, fixed, -top)

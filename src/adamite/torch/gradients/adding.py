@@ -11,7 +11,7 @@ from torch import Tensor
 from adamite import formats
 from adamite.engines import BatchKey, Layout, Request, Row, Schedule, SettingsTable, eager
 from adamite.engines.interrupts import all_at_once
-from adamite.formats.gradient import GRADIENT, SUM
+from adamite.formats.gradient import GRADIENT, LARGEST_CODE, SUM
 from adamite.formats.halves import keep_nan, round_bfloat16
 from adamite.formats.noise import Noise
 from adamite.torch import state as states
@@ -40,6 +40,12 @@ class Bytes(NamedTuple):
         return cls(codes, torch.zeros(blocks, dtype=torch.bfloat16, device=x.device))
 
     def decoded(self, dtype: torch.dtype) -> Tensor:
+        # Where it costs no wait to see that all are finite, one product does it.
+        quick = self.codes.is_cpu and dtype in (torch.float32, torch.bfloat16)
+        if quick and max(abs(int(x)) for x in self.codes.aminmax()) <= LARGEST_CODE:
+            values = self.codes.to(dtype)
+            values.unflatten(-1, (-1, BLOCK)).mul_(self.scales.unsqueeze(-1).to(dtype))
+            return values
         values = torch.empty_like(self.codes, dtype=dtype)
         tensors = {"values": values, **dict(zip(GRADIENT.arrays, self, strict=True))}
         for _, piece in eager.pieces(tensors, range(values.dim()), numbered=False, blocked=True):
