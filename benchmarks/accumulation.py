@@ -1,8 +1,12 @@
-"""How far a sum of micro-batches' gradients is from the exact one, in 8 bits and in bf16."""
+"""How far a sum of micro-batches' gradients is from the exact one, and what that costs in loss."""
+
+import statistics
 
 import torch
+from torch.nn.functional import cross_entropy
 
 from adamite.torch import AdamW
+from benchmarks.convergence import text_task
 from benchmarks.harness import show
 
 SHAPE, COUNTS = (256, 1024), (1, 4, 16, 64, 256)
@@ -32,6 +36,31 @@ def errors(draw, signal, options):
             yield 100 * float((param.grad.double() - exact).norm() / exact.norm())
 
 
+def held_out_loss(options, seed, parts=4, steps=1000):
+    """The small transformer, with each batch of 8 rows in micro-batches, and a clip."""
+    make_model, (x, y, x_test, y_test), _ = text_task()
+    torch.manual_seed(seed)
+    model, order = make_model(), torch.randint(len(x), (steps, parts, 8 // parts))
+    optimizer = AdamW(model.parameters(), max_grad_norm=1.0, seed=seed, **options)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, steps, cycle_momentum=False)
+    for batch in order:
+        for rows in batch:
+            (cross_entropy(model(x[rows]), y[rows]) / parts).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    return cross_entropy(model(x_test), y_test).item()
+
+
+def losses():
+    reference = [held_out_loss({}, seed) for seed in range(3)]
+    yield "float32", statistics.mean(reference), 0, 0
+    for options in {"grad_bits": 8}, {"grad_bits": 8, "state_bits": 4}:
+        ours = [held_out_loss(options, seed) for seed in range(3)]
+        gaps = [100 * (x / y - 1) for x, y in zip(ours, reference, strict=True)]
+        yield options, statistics.mean(ours), statistics.mean(gaps), statistics.stdev(gaps) / 3**0.5
+
+
 def main():
     kinds = {"Normal": (_normal, 0), "Heavy tails": (_heavy, 0), "Half shared": (_normal, 1)}
     rows = [
@@ -40,3 +69,6 @@ def main():
         for storage, options in (("8 bits", {"grad_bits": 8}), ("bf16", {}))
     ]
     show("Error of an accumulated gradient, %", ["Micro-batches", *COUNTS], rows, ".1f")
+    show(
+        "Held-out loss", ["Options", "Loss", "Above float32, %", "Standard error"], losses(), ".4f"
+    )

@@ -202,3 +202,23 @@ def test_a_codec_with_blocks_stores_what_the_cpu_kernel_does(monkeypatch):
         stored.append([(k, x.cpu()) for p in params for k, x in optimizer.state[p].items()])
     for (name, got), (_, expected) in zip(*stored, strict=True):
         assert_alike(got, expected, name)
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_8_bit_gradients_are_added_and_read_as_by_the_cpu_kernel(bits):
+    runs = []
+    for engine, device in (("triton", DEVICE), ("numba", "cpu")):
+        param = random((45, 96), dtype=torch.bfloat16, device=device).requires_grad_()
+        optimizer = AdamW([param], state_bits=bits, grad_bits=8, engine=engine, **COMMON)
+        parts = [param.detach() * 3, param.detach().flip(0)]
+        for part in parts:
+            param.backward(part.clone())
+        optimizer.step()
+        parts[0][0, :3] = torch.tensor([math.nan, math.inf, -math.inf])
+        param.backward(parts[0])
+        optimizer.step()
+        assert optimizer.skipped_steps == 1
+        assert param.grad.stored.codes[0, :3].tolist() == [-128, 127, -127]
+        runs.append([x.detach().cpu() for x in (*param.grad.stored, param)])
+    for got, expected in zip(*runs, strict=True):
+        assert (got != expected).sum() <= TIPPED * got.numel()

@@ -116,7 +116,7 @@ class Narrower:
 
     def follow(self, optimizer: Optimizer) -> None:
         """Get ready for an iteration, with the groups and the state as they now are."""
-        param_groups, hooks = optimizer.param_groups, {}
+        param_groups, hooks = optimizer.param_groups, dict[int, _Hooks]()
         self.is_on = not self.paused and any(group.get("grad_bits") for group in param_groups)
         for group in param_groups if self.is_on else ():
             narrows = bool(group.get("grad_bits"))
