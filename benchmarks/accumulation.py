@@ -9,6 +9,7 @@ from adamite.torch import AdamW
 from benchmarks.convergence import text_task
 from benchmarks.harness import show
 
+SEEDS = 8  # runs part ways after any small change, and then differ by about 0.4%
 SHAPE, COUNTS = (256, 1024), (1, 4, 16, 64, 256)
 
 
@@ -53,12 +54,17 @@ def held_out_loss(options, seed, parts=4, steps=1000):
 
 
 def losses():
-    reference = [held_out_loss({}, seed) for seed in range(3)]
+    reference = [held_out_loss({}, seed) for seed in range(SEEDS)]
     yield "float32", statistics.mean(reference), 0, 0
     for options in {"grad_bits": 8}, {"grad_bits": 8, "state_bits": 4}:
-        ours = [held_out_loss(options, seed) for seed in range(3)]
+        ours = [held_out_loss(options, seed) for seed in range(SEEDS)]
         gaps = [100 * (x / y - 1) for x, y in zip(ours, reference, strict=True)]
-        yield options, statistics.mean(ours), statistics.mean(gaps), statistics.stdev(gaps) / 3**0.5
+        yield (
+            options,
+            statistics.mean(ours),
+            statistics.mean(gaps),
+            statistics.stdev(gaps) / SEEDS**0.5,
+        )
 
 
 def main():
