@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import chain
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +25,7 @@ from adamite.torch.planning import capture
 from adamite.torch.planning.plan import Plan
 from adamite.torch.protocol import Optimizer
 
-_params = itemgetter("params")
+_params, _is_meta = itemgetter("params"), attrgetter("is_meta")
 
 
 def culprits(optimizer: Optimizer) -> list[str]:
@@ -139,7 +139,7 @@ class Stepper:
         programs = [batch.key.format.program() for batch in self.plan.binding.schedule.batches]
         if any(program.phases or program.blocked for program in programs):
             frameworks.check_whole_tensors(self._rule.name, params)
-        if not self._vetted:
+        if not self._vetted and any(map(_is_meta, params)):
             _check_not_meta(optimizer)
 
     def _decide(self, optimizer: Optimizer, params: Sequence[Tensor]) -> tuple[Any, Any] | None:
