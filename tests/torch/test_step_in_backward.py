@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import sys
+import types
 import weakref
 
 import numpy as np
@@ -108,7 +110,9 @@ def test_it_follows_algorithm_1():
             optimizer.step()
 
 
-def test_one_gradient_exists_at_a_time():
+def test_one_gradient_exists_at_a_time(monkeypatch):
+    # With a trainer's module imported, the hook searches the stack.
+    monkeypatch.setitem(sys.modules, "pytorch_lightning.trainer.trainer", types.ModuleType("x"))
     model, optimizer = start()
     alive, counts = [], []
 

@@ -10,7 +10,7 @@ import torch
 
 from adamite.engines.gpu import launch
 from adamite.torch import Adam, AdamW
-from adamite.torch.planning import engine_trial
+from adamite.torch.planning import engine_trial, rows
 from tests.engines.gpu.support import (
     CUDA,
     DEVICE,
@@ -87,6 +87,7 @@ def test_torchs_own_format_goes_to_torch(case):
 def test_the_rest_goes_to_triton_or_else_plain_torch(case, monkeypatch):
     assert KEPT[case]() == TRITON
     monkeypatch.setattr(launch, "_triton", lambda: None)
+    monkeypatch.setattr(rows, "_seen", {})  # as in a process of that other machine
     assert KEPT[case]() == (FOREACH if case in IN_LISTS else PLAIN)
 
 

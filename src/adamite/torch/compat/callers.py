@@ -7,6 +7,8 @@ function, torch has changed and the answer can't be known, so that is an error.
 
 import sys
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from operator import attrgetter
 from types import FrameType
 from typing import Any
@@ -109,9 +111,10 @@ def trainers_clipping(optimizer: object) -> str | None:
     """Name the setting by which a trainer that is now running `optimizer` clips, if one does."""
     for module in _CLIPPING.keys() & sys.modules.keys():
         # On an accelerator, backward runs in another thread than the trainer's.
-        for innermost in sys._current_frames().values():
-            trainer = next(_instances(module, "Trainer", innermost), None)
-            if trainer is None or not (attrgetter(_CLIPPING[module])(trainer) or 0) > 0:
+        # No variable may hold a frame: this one would keep itself, and its callers' tensors, alive.
+        search = partial(_instances, module, "Trainer")
+        for trainer in [*chain.from_iterable(map(search, sys._current_frames().values()))]:
+            if not (attrgetter(_CLIPPING[module])(trainer) or 0) > 0:
                 continue
             theirs = getattr(trainer, "optimizers", None) or [getattr(trainer, "optimizer", None)]
             # A wrapper has the groups of the optimizer that it wraps.
