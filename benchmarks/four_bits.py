@@ -1,7 +1,7 @@
 """Does 4-bit state train like float32? Three models near float32's best rate, beside torchao.
 
 A low rate flatters any format that lengthens steps, so a sweep of float32 picks the rate. Runs at
-such a rate part ways after any small change. 8-bit state shows how much of a gap is chance.
+such a rate part ways after any small change. So the small models get more than three seeds.
 
     python -m benchmarks.four_bits [RESULTS.json]
 
@@ -29,7 +29,6 @@ CONTENDERS = {
     REFERENCE: (AdamW, {}),
     "4-bit": (AdamW, {"state_bits": 4}),
     "torchao": (AdamW4bit, {}),
-    "8-bit": (AdamW, {"state_bits": 8}),
 }
 
 
@@ -59,16 +58,15 @@ class Task(NamedTuple):
     rates: tuple[float, ...]
     sweep_seeds: int
     seeds: int
-    contenders: tuple[str, ...] = tuple(CONTENDERS)
 
 
 TASKS = {
-    "distilgpt2": Task(pretrained, (5e-5, 1e-4, 2e-4), 1, 3, (REFERENCE, "4-bit", "torchao")),
-    "Transformer on text": Task(small(convergence.text_task), (5e-3, 1e-2, 2e-2), 2, 3),
+    "distilgpt2": Task(pretrained, (5e-5, 1e-4, 2e-4), 1, 3),
     # The first 16 pixels, which are all but blank, are left out to make whole blocks.
     "Network on MNIST": Task(
-        small(lambda: convergence.digits_task(768)), (1e-3, 2e-3, 4e-3, 8e-3), 3, 3
+        small(lambda: convergence.digits_task(768)), (1e-3, 2e-3, 4e-3, 8e-3), 3, 20
     ),
+    "Transformer on text": Task(small(convergence.text_task), (5e-3, 1e-2, 2e-2, 4e-2), 2, 5),
 }
 
 
@@ -97,14 +95,9 @@ def gap(losses, reference):
 
 
 def displacements():
-    def error(stream, make, options):
-        made = functools.partial(make, weight_decay=0, **options)
-        with torch.compiler.set_stance("force_eager"):
-            return 100 * displacement_error(stream, made, (4, SIZE))
-
-    names = "4-bit", "torchao"
-    rows = [[stream, *(error(stream, *CONTENDERS[x]) for x in names)] for stream in STREAMS]
-    show("Error in displacement, %", ["Gradients", *names], rows, ".0f")
+    make = functools.partial(AdamW, weight_decay=0, state_bits=4)
+    rows = [[stream, 100 * displacement_error(stream, make, (4, SIZE))] for stream in STREAMS]
+    show("Error in displacement, %", ["Gradients", "4-bit"], rows, ".0f")
 
 
 def main(path=None):
@@ -115,7 +108,7 @@ def main(path=None):
             sweep = {x: statistics.mean(losses(REFERENCE, x, task.sweep_seeds)) for x in task.rates}
             sweeps.append([name, beta2, ", ".join(f"{x:g}: {y:.4f}" for x, y in sweep.items())])
             lr = min(sweep, key=sweep.get)
-            reference, *others = (losses(x, lr, task.seeds) for x in task.contenders)
+            reference, *others = (losses(x, lr, task.seeds) for x in CONTENDERS)
             gaps = [gap(x, reference) for x in others]
             rows.append([name, beta2, lr, task.seeds, statistics.mean(reference), *gaps])
     show("Float32's held-out loss by rate", ["Model", "β₂", "Rate: loss"], sweeps, "g")
