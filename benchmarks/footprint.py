@@ -1,11 +1,8 @@
-"""Memory, and the first step's wait. Each figure comes from a process of its own. Linux only."""
+"""Memory. Each figure comes from a process of its own. Linux only."""
 
 import json
 import os
-import statistics
 import sys
-import tempfile
-import time
 
 import numpy as np
 import torch
@@ -85,29 +82,18 @@ def beyond_state(front, size):
     return 100 * (growth(steps) - 16 * size) / (8 * size)  # the weights and gradient are new too
 
 
-def first_step(front):
-    step = stepper(front, 10**5)
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
-
-
 def main():
-    def ask(function, *arguments, **environment):
+    def ask(function, *arguments):
         # So that freed tensors go back to the system, and are not there to be reused unseen.
-        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"} | environment
+        env = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}
         return in_new_process(__name__, function.__name__, *arguments, env=env)
 
     rows = []
     for front in ("PyTorch", "NumPy"):
-        waits = []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as cache:
-                waits.append([ask(first_step, front, NUMBA_CACHE_DIR=cache) for _ in range(2)])
         extra = [ask(beyond_state, front, size) for size in (10**7, 10**8)]
-        rows.append([front, *map(statistics.median, zip(*waits, strict=True)), *extra])
-    headers = ["First step, cold, s", "Cached, s", "Beyond the state at 10M, %", "At 100M, %"]
-    show("Start-up and memory in a step", ["Front end", *headers], rows)
+        rows.append([front, *extra])
+    headers = ["Beyond the state at 10M, %", "At 100M, %"]
+    show("Memory in a step", ["Front end", *headers], rows)
 
     rows = [[name, *ask(per_parameter, name)] for name in OPTIMIZERS]
     show("Bytes a parameter, beside weights and gradients", ["Optimizer", "State", "Peak"], rows)
