@@ -1,5 +1,6 @@
 """Many small tensors, and clipping: alone, and inside a real training loop."""
 
+import functools
 import json
 import statistics
 import time
@@ -7,6 +8,7 @@ import time
 import torch
 
 import adamite.torch
+from adamite.engines.interrupts import all_at_once
 from benchmarks import models
 from benchmarks.harness import in_new_process, race, show
 
@@ -44,14 +46,16 @@ def time_kernels(optimizer):
     """A list that gets the seconds of each call of a kernel, from now on."""
     optimizer.step()
     (engine,) = optimizer._stepper.plan.binding.schedule.engines
-    run, seconds = engine._run, []
+    calls_of, seconds = engine.native_update, []
 
-    def timed(kernel):
+    def timed(function, *arguments):
         start = time.perf_counter()
-        run(kernel)
+        result = function(*arguments)
         seconds.append(time.perf_counter() - start)
+        return result
 
-    engine._run = timed
+    engine.reduce = functools.partial(timed, engine.reduce)
+    engine.native_update = lambda clip: [(timed, all_at_once, calls_of(clip))]
     return seconds
 
 
