@@ -10,7 +10,6 @@ import functools
 import operator
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from itertools import compress, starmap
@@ -29,7 +28,7 @@ def all_at_once(calls: Iterable[Call]) -> None:
 
     The functions must be written in C, as the methods of `dict` are.
     """
-    deque(starmap(operator.call, list(calls)), maxlen=0)
+    [*starmap(operator.call, [*calls])]
 
 
 def with_signals_held(action: Callable[[], None]) -> None:

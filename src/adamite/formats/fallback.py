@@ -1,4 +1,4 @@
-"""Decides which tensors keep 8-bit state when 4 bits are asked for.
+"""Decides which tensors keep 8-bit state when 4 bits are asked for, and wide gradients.
 
 It goes by a tensor's whole shape, so a checkpoint has the same keys on any number of ranks.
 """
@@ -24,12 +24,13 @@ def fall_back(
     `shape` is real, so a complex tensor's ends in 2. Its last axis is cut into so many `shards`.
     `obstacle` is whatever else the front end knows to rule blocks out.
     """
-    if given["state_bits"] != 4 or not (cause := obstacle or _misfit(shape, shards)):
+    if given["state_bits"] != 4 or not (cause := obstacle or misfit(shape, shards)):
         return given, []
     return {**given, "state_bits": 8}, [f"it has 8-bit state, not 4-bit, because {cause}"]
 
 
-def _misfit(shape: Sequence[int], shards: int) -> str | None:
+def misfit(shape: Sequence[int], shards: int) -> str | None:
+    """Say why a tensor of this shape is not stored in blocks, if it is not."""
     if math.prod(shape) < _FEWEST:
         return f"it has fewer than {_FEWEST:,} elements"
     if len(shape) == 1 and shape[0] < _FEWEST_IN_VECTOR:

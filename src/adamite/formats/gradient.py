@@ -1,6 +1,6 @@
-"""8-bit gradients: a signed byte for each element, times a bfloat16 scale for each block.
+"""8-bit gradients, version 1: a signed byte for each element, times a bfloat16 for each block.
 
-The scale is 1/126 of the block's largest finite magnitude, rounded up. The codes 127 and -127 are
+That scale is 1/126 of the block's largest finite magnitude, rounded up. The codes 127 and -127 are
 the infinities and -128 is a NaN, so none of these harms a neighbour.
 """
 

@@ -14,7 +14,6 @@ from adamite.formats.codec import Plain
 from adamite.formats.fallback import fall_back
 from adamite.formats.halves import Rounded
 from adamite.formats.nibbles import Nibbles
-from adamite.formats.packed import Packed
 from adamite.frontend import state as shared_state
 from adamite.optax.coding import Decoder
 from adamite.optax.jax_ops import in_blocks, out_of_blocks
@@ -27,7 +26,8 @@ ADAM_SLOTS = shared_state.narrowable(ADAM)
 OPTAX_NAMES = dict(zip((slot.name for slot in ADAM_SLOTS), ("mu", "nu"), strict=True))
 """What Optax calls each of Adam's slots."""
 
-(_WORDS,), (_NIBBLES, _SCALES) = Packed.arrays, Nibbles.arrays
+(_WORDS,) = shared_state.arrays_of(formats.state_codecs(ADAM, ADAM_SLOTS, 8, "float32"))
+_NIBBLES, _SCALES = Nibbles.arrays
 _Arrays = dict[str, jax.Array]
 
 
@@ -152,7 +152,7 @@ class NibbleLayout(Layout):
         nibbles, *wide = codecs
         slots = [slot for slot in rule.slots if slot.name in nibbles.holds]
         self._four = Layout(rule, codecs, compute)
-        self._eight = Layout(rule, [Packed(rule, slots), *wide], compute)
+        self._eight = Layout(rule, [*formats.state_codecs(rule, slots, 8, compute), *wide], compute)
         del self.arrays[_SCALES]
         self.usual_key = _NIBBLES
 

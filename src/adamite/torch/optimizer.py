@@ -72,7 +72,8 @@ class Adam(DropIn, torch.optim.Adam):
         ema_debias: Correct the average for its start. With False it starts from the first weights.
         model: The module that the parameters belong to. Its buffers, such as batch norm's
             statistics, are then averaged too, and `ema_model` can copy it.
-        state_bits: 32, 16 or 8 bits for each moment. By default, the width of the weights.
+        state_bits: 32, 16, 8 or 4 bits for each moment. By default, the width of the weights. With
+            4, small tensors, and those whose last axis is not a multiple of 32, take 8.
         grad_bits: 8 keeps each large gradient in a byte an element, from the moment that backward
             delivers it. By default a gradient has the dtype of its weights.
         master_weights: Keep 2 more bytes for each 16-bit weight, which then moves as a float32

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.support import ROOT, assert_same
 from tests.torch.gradients.support import assert_near, deliver, exact, gap, narrowed, random
 
 
@@ -100,3 +101,19 @@ def test_zeros_stay_zeros():
     gradient[3] = 0
     param, _optimizer = narrowed(gradient, gradient)
     assert not param.grad[gradient == 0].any()
+
+
+def test_the_saved_bytes_of_version_1_mean_what_they_did():
+    saved = torch.load(ROOT / "tests/data/gradient-v1.pt", weights_only=False)
+    optimizer = saved["optimizer"]
+    (param,) = optimizer.param_groups[0]["params"]
+    deliver(param, random(0, param.shape))
+    for array, name in zip(param.grad.stored, ("codes", "scales"), strict=True):
+        array.copy_(saved[name])
+    assert_same(param.grad.clone(), saved["values"])
+    assert saved["codes"][0, :3].tolist() == [-128, 127, -127]
+    assert torch.equal(
+        saved["values"][1, :32], saved["codes"][1, :32] * saved["scales"][1, :1].float()
+    )
+    optimizer.step()
+    assert torch.equal(param.isnan(), ~saved["values"].isfinite())

@@ -1,6 +1,7 @@
 """The CPU engine: one compiled pass over a table of tensors."""
 
 import functools
+import operator
 from array import array
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ import numpy as np
 from adamite.engines import table
 from adamite.engines.batch import Batch, Layout, ProgramEngine, Request, pointer_obstacle
 from adamite.engines.cpu import kernels, loops, native, threads
-from adamite.engines.interrupts import Call, all_at_once, with_signals_held
+from adamite.engines.interrupts import Call, with_signals_held
 from adamite.engines.settings import SettingsTable
 from adamite.formats import Format
 from adamite.formats.phases import Phase
@@ -101,7 +102,8 @@ class CpuEngine(ProgramEngine):
 
     def _run(self, kernel: Any, clip: Any) -> None:
         if calls := self._start(kernel, clip):
-            all_at_once(calls)
+            for call in calls:  # a phase writes nothing, and for an update signals are held
+                operator.call(*call)
         else:
             count = self._words[kernels.THREADS]
             with_signals_held(lambda: threads.run_on_own_threads(kernel, self._address, count))

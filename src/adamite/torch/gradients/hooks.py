@@ -12,17 +12,15 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from adamite.engines.gpu import streams
+from adamite.formats.fallback import misfit
 from adamite.torch.compat import dispatch, fsdp, internals
 from adamite.torch.distributed import shards
 from adamite.torch.distributed.replicas import may_be_replicated
 from adamite.torch.gradients.adding import Adder
 from adamite.torch.gradients.tensor import ByteGradient
 from adamite.torch.protocol import Optimizer
-from adamite.tracing.ops import BLOCK
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-SMALLEST = 4096
-"""Biases and norms have fewer elements. They take little memory, so they lose no precision."""
 
 
 def obstacle(param: Tensor) -> str | None:
@@ -30,10 +28,10 @@ def obstacle(param: Tensor) -> str | None:
     local = shards.local(param)
     if param.dtype not in _FLOATS:
         return f"it is {str(param.dtype).removeprefix('torch.')}"
-    if param.numel() < SMALLEST:
-        return f"it has fewer than {SMALLEST} elements"
-    if local.shape[-1] % BLOCK or not local.numel():
-        return f"its last axis is not made of blocks of {BLOCK}"
+    if cause := misfit(param.shape, shards.of_last_axis(param)):
+        return cause
+    if not local.numel():
+        return "this rank has no part of it"
     if not (internals.is_ordinary(local) and local.is_contiguous() and param.is_leaf):
         return "it is not an ordinary, contiguous leaf tensor"
     return None
