@@ -3,11 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 DOCS := $(VENV)-docs
-# These interrupt a step at every line, compile a kernel for each rule and format, or start ranks
-# or a browser.
+# These interrupt a step at every line, compile a kernel for each rule and format, train models, or
+# start ranks or a browser.
 SLOW := tests/engines/test_interrupts.py tests/torch/sparse/test_interrupts.py \
 	tests/rules/test_contract.py tests/rules/test_relatives.py tests/engines/test_contract.py \
-	tests/torch/distributed tests/explain/page
+	tests/torch/distributed tests/explain/page tests/optax/test_four_bits.py \
+	tests/torch/report/test_healthy.py tests/torch/report/test_sharded.py
 # These compile the GPU's kernels and run them on a simulator. They need a process in which Triton
 # was not imported for its interpreter.
 COMPILED := $(addprefix tests/engines/gpu/test_,compiled.py machine_code.py quick_ops.py simulator.py)

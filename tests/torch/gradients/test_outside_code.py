@@ -182,6 +182,12 @@ def test_a_compiled_function_can_accumulate_and_scale():
     assert_near(param.grad, 3 * random(0), roundings=5)
 
 
+def test_a_plain_tensor_that_is_hooked_is_saved_without_a_warning():
+    weights = random(0).requires_grad_()
+    _optimizer = AdamW([weights], grad_bits=8)
+    assert torch.equal(saved_and_loaded(weights), weights)
+
+
 def test_an_array_of_it_can_not_be_written_to():
     param, _optimizer = narrowed(random(0))
     with pytest.raises(ValueError, match="read-only"):

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import unserializable_hook
 
 from adamite.engines.gpu import streams
 from adamite.formats.fallback import misfit
@@ -54,7 +55,7 @@ class _Hooks:
             trains = param.requires_grad  # a frozen one takes no hook, and may be thawed any time
             param.requires_grad_()
             self._handles = (
-                param.register_hook(before),
+                param.register_hook(unserializable_hook(before)),  # or pickling would warn
                 param.register_post_accumulate_grad_hook(after),
             )
             param.requires_grad_(trains)
@@ -123,7 +124,8 @@ class Narrower:
                 if own is None and _needs_hooks(param, narrows):
                     own = _Hooks(param)
                 if own is not None:
-                    t = optimizer.state.get(param, {}).get("step", 0)
+                    entry = optimizer.state.get(param)
+                    t = entry.get("step", 0) if isinstance(entry, dict) else 0
                     own.adder.restart(t, group.get("seed", 0), optimizer.engine)
                     own.narrows, own.wired = narrows, dispatch.rewire_hooks(param, own.wired)
                     hooks[id(param)] = own
