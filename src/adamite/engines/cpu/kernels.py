@@ -114,10 +114,10 @@ class _Pass(ABC):
         """Give the address of a row's totals."""
         return Words(self.job[TOTALS]).address_of(number * len(self.program.totals))
 
-    def shared(self, number: Vector) -> tuple[Vector, Vector, Vector]:
-        """Give the arguments of `RowReader.shared`."""
+    def shared(self, row: RowReader, number: Vector) -> dict[str, Vector]:
+        """Read what the elements of a row share."""
         clip = self.code.read(self.job.address_of(CLIP), "float64")
-        return self.job[SETTINGS], clip, self.totals(number)
+        return row.shared(self.job[SETTINGS], clip, self.totals(number))
 
     @contextmanager
     def spans(
@@ -157,11 +157,13 @@ class _Update(_Pass):
     def take(self, piece: Vector) -> None:
         read = {*self.program.inputs, *self.program.scalars}
         with self.spans(piece, read) as (number, first, last):
-            passes.update(self.row(number), None, *self.shared(number), first, last)
+            row = self.row(number)
+            passes.update(row, self.shared(row, number), first, last)
 
     def close(self) -> None:
         with counting(0, self.rows) as number:
-            passes.advance(self.row(number), None, *self.shared(number))
+            row = self.row(number)
+            passes.advance(row, self.shared(row, number))
 
 
 class _Reduction(_Pass):
@@ -181,7 +183,8 @@ class _Pooled(_Reduction):
         sums = self.sums(piece)
         passes.clear(self.row(integer(self.code, 0)), self.phase, sums)
         with self.spans(piece, self.phase.inputs) as (number, first, last):
-            passes.reduce(self.row(number), self.phase, *self.shared(number), first, last, sums)
+            row = self.row(number)
+            passes.reduce(row, self.phase, self.shared(row, number), first, last, sums)
 
     def close(self) -> None:
         row, totals = self.row(integer(self.code, 0)), self.job.address_of(POOLED)
@@ -204,7 +207,7 @@ class _ByRow(_Reduction):
             row, sums = self.row(number), self._sums_from(number, start)
             stop = least(start + CHUNK, row[SIZE])
             passes.clear(row, self.phase, sums)
-            passes.reduce(row, self.phase, *self.shared(number), start, stop, sums)
+            passes.reduce(row, self.phase, self.shared(row, number), start, stop, sums)
 
     def close(self) -> None:
         with counting(0, self.rows) as number:

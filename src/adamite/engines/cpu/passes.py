@@ -176,11 +176,10 @@ def _strips_of_blocks(elements: _Elements, run: Run) -> None:
             elements.store_results(addresses, strip.given(addresses, last.loads), of_elements)
 
 
-def update(row: RowReader, _: None, *arguments: Vector) -> None:
+def update(row: RowReader, shared: dict[str, Vector], first: Vector, last: Vector) -> None:
     """Step the elements from `first` to `last`."""
-    *addresses_and_clip, first, last = arguments
     program = row.program
-    elements = _Elements(row, program, row.shared(*addresses_and_clip))
+    elements = _Elements(row, program, shared)
     names = [name for name in program.operands if name not in program.per_block]
     with row.runs(names, first, last, BLOCK if program.blocked else _WIDTH) as run:
         if program.blocked:
@@ -198,17 +197,23 @@ def update(row: RowReader, _: None, *arguments: Vector) -> None:
                 elements.step(run, width, addresses)
 
 
-def advance(row: RowReader, _: None, *arguments: Vector) -> None:
+def advance(row: RowReader, shared: dict[str, Vector]) -> None:
     """Count the step in the row's scalars."""
-    for name, value in row.program.advance(row.code, row.shared(*arguments)).items():
+    for name, value in row.program.advance(row.code, shared).items():
         row.code.write(row.address_of(name), value)
 
 
-def reduce(row: RowReader, phase: Phase, *arguments: Vector) -> None:
+def reduce(
+    row: RowReader,
+    phase: Phase,
+    shared: dict[str, Vector],
+    first: Vector,
+    last: Vector,
+    sums: Vector,
+) -> None:
     """Merge the elements from `first` to `last` into the totals at the address `sums`."""
-    *addresses_and_clip, first, last, sums = arguments
     code, program = row.code, row.program
-    elements = _Elements(row, phase, row.shared(*addresses_and_clip))
+    elements = _Elements(row, phase, shared)
     blocked = program.blocked and not (phase.pooled and phase.inputs == ["gradient"])
     widths = (BLOCK,) if blocked else (_SUM_WIDTH, 1)
     totals = {
