@@ -175,12 +175,6 @@ def settings(rule: Rule, group: Group) -> Settings:
     return SimpleNamespace(**vars(checked(rule, group).settings) | {"lr": group["lr"]})
 
 
-def check(rule: Rule, group: Group) -> None:
-    """Check all of a group's options, and that its rate is a number."""
-    check_number("lr", group["lr"])
-    checked(rule, group)
-
-
 def check_rates(rates: Iterable[Any]) -> None:
     """Check learning rates, apart from the values of those that are on an accelerator."""
     for lr in rates:

@@ -71,7 +71,7 @@ class RuleOptimizer(TakesSavedGuards, internals.QuickToStart):
 
     def _set_up(self, params: ParamsT, given: Mapping[str, Any], model: Module | None) -> None:
         """Start the optimizer. `given` has a value for every option."""
-        groups.check(self._rule, given)
+        groups.checked(self._rule, given)
         COMMON["lr"].check("lr", given["lr"])
         options.check(groups.WHOLE_OPTIONS, given)
         self._members = set()

@@ -48,7 +48,7 @@ def read(
         merged.append(_merged(rule, optimizer, ours, group))
     firsts = alike.first_alike(rule, merged)
     for number in dict.fromkeys(firsts):
-        groups.check(rule, merged[number])
+        groups.checked(rule, merged[number])
     groups.check_rates(group["lr"] for group in merged)
     kinds = [*zip(firsts, map(_is_ours, theirs), strict=True)]
     state = _state(rule, param_groups, claimed, merged, kinds)
